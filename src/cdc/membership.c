@@ -9,18 +9,17 @@
 #include "postgres.h"
 
 #include "access/table.h"
-#include "access/xact.h"
 #include "catalog/pg_publication.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
-#include "utils/resowner.h"
 
 #include "cdc/checks.h"
 #include "cdc/membership.h"
 #include "cdc/options.h"
+#include "delivery/attempt.h"
 #include "delivery/sweep.h"
 
 /* A row of gcsink.subscribed_tables that is being checked. */
@@ -236,8 +235,9 @@ set_needs_check(const Member *member, bool needs_check)
 }
 
 static void
-check_member(const Member *member)
+check_member(void *argument)
 {
+	const Member *member = argument;
 	const Subscription *subscription = member->subscription;
 	const char *address = rows_text(member->rows, member->row, "address");
 	bool attached = rows_bool(member->rows, member->row, "attached");
@@ -297,30 +297,11 @@ check_member(const Member *member)
 
 /* A stopped table is copied again later, so it loses nothing, unless it is only appended to. */
 static void
-check_member_or_stop_it(const Member *member)
+check_member_or_stop_it(Member *member)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
+	ErrorData *error = attempt(check_member, member);
 	Trouble trouble = {0};
-	ErrorData *volatile error = NULL;
 
-	BeginInternalSubTransaction(NULL);
-	MemoryContextSwitchTo(context);
-	PG_TRY();
-	{
-		check_member(member);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
 	if (error == NULL)
 		return;
 
