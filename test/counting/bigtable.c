@@ -1,5 +1,6 @@
 /* Bigtable: counts the entries of MutateRows, and remembers tables and their families. */
 #include <stdio.h>
+#include <string.h>
 
 #include "counting.h"
 
@@ -163,6 +164,26 @@ put_row(Buffer *reply, Slice key)
 	}
 }
 
+/* The rows differ only in their keys, so all but the first are copies. */
+static void
+put_stocked_rows(Buffer *reply, int64_t *next, int64_t count)
+{
+	char key[24];
+	int key_length = snprintf(key, sizeof(key), "%lld", (long long) (FIRST_KEY + *next));
+	Buffer row = {0};
+	uint8_t *digits;
+
+	put_row(&row, text_slice(key));
+	digits = memmem(row.data, row.length, key, key_length);
+	for (; *next < count && reply->length < READ_REPLY_BYTES; ++*next)
+	{
+		buffer_append(reply, row.data, row.length);
+		for (int i = key_length - 1; ++digits[i] > '9'; i--)
+			digits[i] = '0';
+	}
+	buffer_free(&row);
+}
+
 static Status
 read_rows(Exchange exchange)
 {
@@ -174,13 +195,7 @@ read_rows(Exchange exchange)
 		put_row(exchange.reply, key);
 	if (get_bytes(exchange.request, 2).length > 0)
 		return STATUS_OK;
-	while (*exchange.memory < count && exchange.reply->length < READ_REPLY_BYTES)
-	{
-		char digits[24];
-
-		snprintf(digits, sizeof(digits), "%lld", (long long) (FIRST_KEY + (*exchange.memory)++));
-		put_row(exchange.reply, text_slice(digits));
-	}
+	put_stocked_rows(exchange.reply, exchange.memory, count);
 	return *exchange.memory < count ? STATUS_MORE : STATUS_OK;
 }
 

@@ -40,6 +40,7 @@ typedef struct Protocol
 	bool (*receive)(Connection *connection, Slice bytes);
 	bool (*deliver)(Connection *connection, const Reply *reply);
 	void (*close)(Connection *connection);
+	bool (*refill)(Connection *connection); /* NULL unless it holds output back for want of room */
 } Protocol;
 
 struct Connection

@@ -23,6 +23,7 @@ typedef struct Call
 	const Method *method;
 	int64_t memory;
 	Buffer request;
+	bool has_more; /* the request has further replies, which are made as the client reads */
 	bool answered; /* the reply that ends the call has been queued */
 	Buffer output; /* replies that are due, and waiting for HTTP/2 to take them */
 	size_t output_taken;
@@ -71,29 +72,41 @@ end_call(Connection *connection, Call *call, Status status)
 				(Reply){.stream_id = call->stream_id, .ends_call = true, .status = status});
 }
 
-/* Returns whether there is more to say. */
-static bool
-answer(Connection *connection, Call *call)
+/* Puts the request's next reply into an empty buffer. */
+static Status
+make_reply(Call *call, Buffer *reply)
 {
 	Slice request = {call->request.data + PREFIX_SIZE, call->request.length - PREFIX_SIZE};
-	Reply reply = {.stream_id = call->stream_id};
 	Status status = STATUS_UNIMPLEMENTED;
 	uint32_t length;
 
-	buffer_append(&reply.bytes, (uint8_t[PREFIX_SIZE]){0}, PREFIX_SIZE);
+	buffer_append(reply, (uint8_t[PREFIX_SIZE]){0}, PREFIX_SIZE);
 	wire_malformed = false;
 	if (call->request.data[0] == 0)
-		status = call->method->handler((Exchange){request, &reply.bytes, &call->memory});
-	if (status > STATUS_OK || wire_malformed)
+		status = call->method->handler((Exchange){request, reply, &call->memory});
+	if (wire_malformed)
+		status = STATUS_INVALID_ARGUMENT;
+	length = htonl(reply->length - PREFIX_SIZE);
+	memcpy(reply->data + 1, &length, sizeof(length));
+	call->has_more = status == STATUS_MORE;
+	return status;
+}
+
+static void
+answer(Connection *connection, Call *call)
+{
+	Reply reply = {.stream_id = call->stream_id};
+	Status status = make_reply(call, &reply.bytes);
+
+	if (status > STATUS_OK)
 	{
 		buffer_free(&reply.bytes);
-		end_call(connection, call, wire_malformed ? STATUS_INVALID_ARGUMENT : status);
-		return false;
+		end_call(connection, call, status);
 	}
-	length = htonl(reply.bytes.length - PREFIX_SIZE);
-	memcpy(reply.bytes.data + 1, &length, sizeof(length));
-	reply_later(connection, reply);
-	return status == STATUS_MORE;
+	else
+		reply_later(connection, reply);
+	if (!call->has_more)
+		call->request.length = 0;
 }
 
 /* How many more bytes the request's prefix, or else the request, needs. */
@@ -133,7 +146,7 @@ on_data(nghttp2_session *http2, uint8_t flags, int32_t stream_id, const uint8_t 
 {
 	Call *call = nghttp2_session_get_stream_user_data(http2, stream_id);
 
-	while (call != NULL && !call->answered && length > 0)
+	while (call != NULL && !call->answered && !call->has_more && length > 0)
 	{
 		size_t lacking = bytes_lacking(&call->request);
 		size_t taken = MIN(lacking, length);
@@ -143,11 +156,7 @@ on_data(nghttp2_session *http2, uint8_t flags, int32_t stream_id, const uint8_t 
 		data += taken;
 		length -= taken;
 		if (bytes_lacking(&call->request) == 0)
-		{
-			while (answer(connection, call))
-				;
-			call->request.length = 0;
-		}
+			answer(connection, call);
 	}
 	return 0;
 }
@@ -157,7 +166,7 @@ on_frame(nghttp2_session *http2, const nghttp2_frame *frame, void *connection)
 {
 	Call *call = nghttp2_session_get_stream_user_data(http2, frame->hd.stream_id);
 
-	if (call != NULL && (frame->hd.flags & NGHTTP2_FLAG_END_STREAM))
+	if (call != NULL && !call->has_more && (frame->hd.flags & NGHTTP2_FLAG_END_STREAM))
 	{
 		end_call(connection, call, call->request.length > 0 ? STATUS_INVALID_ARGUMENT : STATUS_OK);
 		/* While the call waits out the latency, the next one can use this memory. */
@@ -190,7 +199,11 @@ on_stream_close(nghttp2_session *http2, int32_t stream_id, uint32_t error, void 
 static ssize_t
 on_send(nghttp2_session *http2, const uint8_t *data, size_t length, int flags, void *connection)
 {
-	buffer_append(&((Connection *) connection)->output, data, length);
+	Buffer *output = &((Connection *) connection)->output;
+
+	if (output->length >= READ_REPLY_BYTES)
+		return NGHTTP2_ERR_WOULDBLOCK;
+	buffer_append(output, data, length);
 	return length;
 }
 
@@ -205,8 +218,11 @@ read_output(nghttp2_session *http2, int32_t stream_id, uint8_t *frame, size_t ro
 			nghttp2_data_source *source, void *connection)
 {
 	Call *call = source->ptr;
-	size_t length = MIN(room, call->output.length - call->output_taken);
+	size_t length;
 
+	if (call->output.length == 0 && call->has_more)
+		call->ended = make_reply(call, &call->output) == STATUS_OK;
+	length = MIN(room, call->output.length - call->output_taken);
 	if (length > 0)
 		memcpy(frame, call->output.data + call->output_taken, length);
 	else if (!call->ended)
@@ -288,6 +304,12 @@ grpc_deliver(Connection *connection, const Reply *reply)
 	return nghttp2_session_send(session->http2) == 0;
 }
 
+static bool
+grpc_refill(Connection *connection)
+{
+	return nghttp2_session_send(((Session *) connection->state)->http2) == 0;
+}
+
 static void
 grpc_close(Connection *connection)
 {
@@ -303,4 +325,4 @@ grpc_close(Connection *connection)
 	free(session);
 }
 
-const Protocol grpc_protocol = {grpc_open, grpc_receive, grpc_deliver, grpc_close};
+const Protocol grpc_protocol = {grpc_open, grpc_receive, grpc_deliver, grpc_close, grpc_refill};

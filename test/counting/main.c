@@ -106,6 +106,9 @@ flush(Connection *connection)
 			return false;
 		if (sent > 0)
 			buffer_consume(output, sent);
+		if (output->length == 0 && connection->protocol->refill != NULL &&
+			!connection->protocol->refill(connection))
+			return false;
 	}
 	if (connection->awaits_room != (output->length > 0))
 	{
