@@ -10,6 +10,7 @@ from harness import CHECKOUT, installation
 from harness.cluster import Cluster
 
 CASES = 300
+REFUSALS = ("08P01", "0A000", "22021", "22P02", "54000", "HV004")
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def test_damaged_input_is_read_or_refused_with_a_sqlstate(parse, target):
         try:
             refused += not parse(target, damage(random, TARGETS[target](random)[0]))
         except psycopg.Error as error:
-            assert error.sqlstate in ("08P01", "0A000", "22021", "54000", "HV004"), (seed, error)
+            assert error.sqlstate in REFUSALS, (seed, error)
             refused += 1
     assert 0 < refused < CASES
 

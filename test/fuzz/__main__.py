@@ -25,15 +25,14 @@ def fuzz(cluster, arguments, target):
         (corpus / str(seed)).write_bytes(TARGETS[target](Random(seed))[0])
     library = cluster.file("fuzz.so", arguments.library.read_bytes())
     starter = cluster.file("start.so", arguments.library.with_name("start.so").read_bytes())
-    options = f"-max_total_time={arguments.seconds},-timeout=60,-verbosity=0,-print_final_stats=1"
+    options = "-timeout=60,-verbosity=0,-print_final_stats=1"
     options += f",-artifact_prefix=../finding-{target}-"
-    print(f"Fuzzing {target} for {arguments.seconds} s", flush=True)
+    print(f"Fuzzing {target} for {arguments.seconds} s of CPU time", flush=True)
     done = subprocess.run(
         ["postgres", "--single", "-D", cluster.data, "postgres"],
-        input=f"CREATE FUNCTION fuzz(text, text) RETURNS int AS '{library}' LANGUAGE C;"
-        f" SELECT fuzz('{target}', '{options},../{target}')\n",
+        input=f"CREATE FUNCTION fuzz(text, text, int) RETURNS int AS '{library}' LANGUAGE C;"
+        f" SELECT fuzz('{target}', '{options},../{target}', {arguments.seconds})\n",
         text=True,
-        timeout=arguments.seconds + 120,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         errors="replace",

@@ -9,6 +9,7 @@
 
 #include <sanitizer/asan_interface.h>
 #include <signal.h>
+#include <time.h>
 
 #include "utils/builtins.h"
 #include "utils/memutils.h"
@@ -31,6 +32,7 @@ extern void *__wrap_repalloc(void *pointer, Size size);
 extern void __wrap_pfree(void *pointer);
 
 static ParserTarget target;
+static clock_t end;
 static MemoryContext run_context;
 static Bytes guarded[MAX_TAILS];
 static int guarded_count;
@@ -117,10 +119,17 @@ run_input(const uint8_t *data, size_t size)
 	unguard(NULL);
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(run_context);
+
+	/* libFuzzer's own limit is on elapsed time, which says little on a busy machine. */
+	if (clock() >= end)
+		(void) raise(SIGUSR1);
 	return 0;
 }
 
-/* fuzz(target text, arguments text), which ends the process.  Commas separate the arguments. */
+/*
+ * fuzz(target text, arguments text, cpu_seconds int), which ends the process.  Commas separate the
+ * arguments.
+ */
 GCSINK_SQL_FUNCTION(fuzz)
 {
 	List *arguments;
@@ -138,5 +147,7 @@ GCSINK_SQL_FUNCTION(fuzz)
 	(void) signal(SIGALRM, SIG_DFL);
 	(void) signal(SIGINT, SIG_DFL);
 	(void) signal(SIGTERM, SIG_DFL);
+	(void) signal(SIGUSR1, SIG_DFL);
+	end = clock() + PG_GETARG_INT32(2) * CLOCKS_PER_SEC;
 	PG_RETURN_INT32(LLVMFuzzerRunDriver(&argc, &argv, run_input));
 }

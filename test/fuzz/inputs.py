@@ -9,6 +9,7 @@ import json
 import struct
 
 from google.cloud.bigtable_v2.types import ReadRowsResponse
+from google.cloud.datastore.helpers import entity_from_protobuf
 from google.cloud.datastore_v1.types import Entity
 
 from fuzz.bigtable_layouts import laid_out_keys
@@ -16,6 +17,7 @@ from fuzz.datastore_keys import key_texts
 
 # Columns and Bigtable's delimiter, as in parsers.c.
 KEYS = [("a", "#"), ("n", "#"), ("ab", "#"), ("anb", "::")]
+JSON_WORDS = [None, True, False, "-1.5", 1e-300, 0.0]
 NULL_ROW = dict.fromkeys(["a", "b", "n", "flag", "real", "blob", "at", "day", "place"])
 
 
@@ -209,6 +211,28 @@ def entities(random):
     return bytes([layout]) + entity.SerializeToString(deterministic=True), row
 
 
+def json_object(random, depth=0):
+    def member(in_array):
+        makers = [text, integer, lambda r: r.uniform(-1e9, 1e9), lambda r: r.choice(JSON_WORDS)]
+        if depth < 3:
+            makers.append(lambda r: json_object(r, depth + 1))
+        if not in_array:
+            makers.append(lambda r: [member(True) for _ in range(r.randrange(4))])
+        return random.choice(makers)(random)
+
+    return {f"n{text(random)}": member(False) for _ in range(random.randrange(5))}
+
+
+def json_entities(random):
+    """JSON text, and a check that Google's client reads the same from its entity."""
+    value = json_object(random)
+
+    def is_read_back(account):
+        return entity_from_protobuf(Entity.deserialize(account))["j"] == value
+
+    return json.dumps(value, ensure_ascii=random.random() < 0.5).encode(), is_read_back
+
+
 def decimals(random):
     size, scale = random.choice([random.randint(1, 32), 32]), random.choice([*range(39), 9, 38])
     unscaled = integer(random, 8 * size)
@@ -242,6 +266,7 @@ TARGETS = {
         row_keys,
         laid_out_keys,
         entities,
+        json_entities,
         key_texts,
         decimals,
         ranges,
@@ -250,4 +275,6 @@ TARGETS = {
 
 
 def matches(account, expected):
+    if callable(expected):
+        return expected(account)
     return (json.loads(account) if isinstance(expected, dict) else account) == expected

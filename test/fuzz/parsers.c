@@ -293,7 +293,7 @@ parser_target(const char *name)
 		{"records", parse_records},	 {"chunks", parse_chunks},
 		{"row_keys", parse_row_key}, {"entities", parse_entity},
 		{"decimals", parse_decimal}, {"laid_out_keys", parse_laid_out_key},
-		{"ranges", parse_range},
+		{"ranges", parse_range},	 {"json_entities", parse_json_entity},
 	};
 
 	for (size_t i = 0; i < lengthof(targets); i++)
