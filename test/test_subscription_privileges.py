@@ -49,6 +49,42 @@ def test_a_subscription_stops_at_what_its_owner_cannot_read(db, admin, datastore
         assert [row["v"] for row in datastore.rows("source")] == ["open"]
 
 
+LEAVINGS = {"unpublished": "ALTER PUBLICATION p DROP TABLE source", "dropped": "DROP TABLE source"}
+
+
+@pytest.mark.parametrize("leaving", LEAVINGS)
+@pytest.mark.parametrize("closing", ["no right", "row security", "membership"])
+def test_a_backlog_holds_back_what_its_owner_could_never_read(
+    db, admin, new_role, datastore, closing, leaving
+):
+    group = new_role().name
+    db.execute("DROP PUBLICATION p; CREATE PUBLICATION p FOR TABLE source")
+    if closing == "membership":
+        db.execute(CLOSINGS["no right"].format(admin.name))
+        db.execute(f"GRANT SELECT ON source TO {group}; GRANT {group} TO {admin.name}")
+    admin.execute(SUBSCRIBE)
+    admin.execute(WAIT)
+    admin.execute("SELECT gcsink.pause_subscription('sub')")
+    db.execute("INSERT INTO source VALUES (1, 'still open')")
+    db.execute(CLOSINGS.get(closing, f"REVOKE {group} FROM {{0}}").format(admin.name))
+    db.execute("INSERT INTO source VALUES (2, 'secret')")
+    db.execute(LEAVINGS[leaving])
+    admin.execute("SELECT gcsink.resume_subscription('sub')")
+    admin.execute(WAIT)
+    assert {row["v"] for row in datastore.rows("source")} == {"open", "still open"}
+
+
+def test_a_right_that_is_back_before_delivery_loses_nothing(db, admin, datastore):
+    admin.execute(SUBSCRIBE)
+    admin.execute(WAIT)
+    with db.connection.transaction():
+        db.execute(CLOSINGS["no right"].format(admin.name))
+        db.execute("INSERT INTO source VALUES (1, 'meanwhile')")
+        db.execute(f"GRANT SELECT ON source TO {admin.name}")
+    admin.execute(WAIT)
+    assert {row["v"] for row in datastore.rows("source")} == {"open", "meanwhile"}
+
+
 def test_a_new_table_that_the_owner_cannot_read_is_not_sent(db, admin, datastore):
     admin.execute(SUBSCRIBE)
     admin.execute(WAIT)

@@ -20,6 +20,7 @@
 static SourceTransaction transaction;
 static uint64 ordinal;
 static StreamTable *last_table = NULL;
+static bool was_unreadable = false; /* of the next change */
 
 /*
  * A commit is in the WAL before it is visible, and for long if it waits for a standby.  Until then
@@ -280,7 +281,8 @@ apply_change(const Record *record)
 
 	table_check_rights(table);
 	stream.at_hand = table;
-	if (table->state.known && !table->state.waiting && !is_in_copy(&table->state))
+	if (table->state.known && !table->state.waiting && !is_in_copy(&table->state) &&
+		!(was_unreadable && table->is_closed))
 	{
 		if (likely(record->operation <= OPERATION_DELETE))
 			apply_row(table, record, stamp);
@@ -319,8 +321,12 @@ apply_frame(Bytes frame)
 			case OPERATION_PARTITION:
 				note_partition(&record);
 				break;
+			case OPERATION_UNREADABLE:
+				was_unreadable = true;
+				break;
 			default:
 				apply_change(&record);
+				was_unreadable = false;
 				break;
 		}
 	}

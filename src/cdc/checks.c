@@ -21,9 +21,8 @@ check_can_read(Oid relation, Oid role)
 {
 	bool is_missing = false;
 
-	if (pg_class_aclcheck_ext(relation, role, ACL_SELECT, &is_missing) != ACLCHECK_OK)
-		return is_missing;
-	return schema_aclcheck(get_rel_namespace(relation), role) == ACLCHECK_OK &&
+	return pg_class_aclcheck_ext(relation, role, ACL_SELECT, &is_missing) == ACLCHECK_OK &&
+		   schema_aclcheck(get_rel_namespace(relation), role) == ACLCHECK_OK &&
 		   check_enable_rls(relation, role, true) != RLS_ENABLED;
 }
 

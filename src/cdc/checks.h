@@ -12,7 +12,7 @@
 /* Do rows stay in the destination after the source has deleted them? */
 extern bool check_keeps_rows(const Shape *shape, const Source *source);
 
-/* May the role read every row?  True if the table has been dropped. */
+/* May the role read every row?  False if the table has been dropped. */
 extern bool check_can_read(Oid relation, Oid role);
 
 /* Another table of the subscription that goes to this address, or InvalidOid. */

@@ -43,6 +43,7 @@ typedef struct Channel
 {
 	NameData slot_name;
 	NameData publication;
+	Oid owner;
 	XLogRecPtr start;
 	pg_atomic_uint64 confirmed;
 } Channel;
@@ -68,7 +69,7 @@ stop_decoder(int code, Datum argument)
 }
 
 void
-decoder_start(const char *slot_name, const char *publication, XLogRecPtr start)
+decoder_start(const char *slot_name, const char *publication, Oid owner, XLogRecPtr start)
 {
 	dsm_segment *segment = dsm_create(MAXALIGN(sizeof(Channel)) + QUEUE_BYTES, 0);
 	MemoryContext previous = MemoryContextSwitchTo(TopMemoryContext);
@@ -79,6 +80,7 @@ decoder_start(const char *slot_name, const char *publication, XLogRecPtr start)
 	channel = dsm_segment_address(segment);
 	namestrcpy(&channel->slot_name, slot_name);
 	namestrcpy(&channel->publication, publication);
+	channel->owner = owner;
 	channel->start = start;
 	pg_atomic_init_u64(&channel->confirmed, start);
 	shared = shm_mq_create(channel_queue(channel), QUEUE_BYTES);
@@ -264,7 +266,7 @@ run_decoder(void)
 		option_make("publication_names", quote_identifier(NameStr(channel->publication))));
 	decoding = CreateDecodingContext(channel->start, options, false, WAL_READER, prepare_write,
 									 write_message, NULL);
-	plugin_announce_partitions(decoding);
+	plugin_serve_subscription(decoding, channel->owner);
 	decoded_lsn = Max(channel->start, MyReplicationSlot->data.confirmed_flush);
 	report_progress();
 

@@ -13,7 +13,8 @@
  * Starts it, to end with this process.  With an invalid start it makes the slot anew.  Its first
  * record is a PROGRESS, and so is its last before each pause.
  */
-extern void decoder_start(const char *slot_name, const char *publication, XLogRecPtr start);
+extern void decoder_start(const char *slot_name, const char *publication, Oid owner,
+						  XLogRecPtr start);
 
 /* A frame, valid until the next call; false if none is ready.  Exits if the decoder has gone. */
 extern bool decoder_receive(Bytes *frame);

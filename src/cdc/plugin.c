@@ -15,6 +15,7 @@
 #include "utils/rel.h"
 #include "utils/varlena.h"
 
+#include "cdc/checks.h"
 #include "cdc/json_output.h"
 #include "cdc/plugin.h"
 #include "cdc/source.h"
@@ -34,7 +35,7 @@ typedef struct Plugin
 	MemoryContext context;
 	MemoryContext change_context;
 	bool as_json;
-	bool announces_partitions;
+	Oid owner; /* of the subscription that is served, if any */
 	bool sent_begin;
 	SourceCache *sources;
 	HTAB *sent_tables;
@@ -128,9 +129,9 @@ describe_table(LogicalDecodingContext *decoding, const Source *source)
 }
 
 void
-plugin_announce_partitions(LogicalDecodingContext *decoding)
+plugin_serve_subscription(LogicalDecodingContext *decoding, Oid owner)
 {
-	((Plugin *) decoding->output_plugin_private)->announces_partitions = true;
+	((Plugin *) decoding->output_plugin_private)->owner = owner;
 }
 
 static void
@@ -140,6 +141,18 @@ announce_partition(LogicalDecodingContext *decoding, Source *source)
 	record_write_partition(decoding->out, source->root, source->unannounced);
 	OutputPluginWrite(decoding, false);
 	source->unannounced = InvalidOid;
+}
+
+/* Only here are the catalogs as they were, and by delivery the table may be gone. */
+static void
+announce_if_unreadable(LogicalDecodingContext *decoding, Source *source, Oid owner)
+{
+	source->is_readable = check_can_read(source->root, owner);
+	if (source->is_readable)
+		return;
+	begin_message(decoding, false);
+	record_write_change(decoding->out, OPERATION_UNREADABLE, source->root, 0, NULL, NULL);
+	OutputPluginWrite(decoding, false);
 }
 
 static void
@@ -152,8 +165,10 @@ send_change(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, Source *sou
 		send_transaction(decoding, OPERATION_BEGIN, txn);
 	plugin->sent_begin = true;
 	describe_table(decoding, source);
-	if (plugin->announces_partitions && OidIsValid(source->unannounced))
+	if (OidIsValid(plugin->owner) && OidIsValid(source->unannounced))
 		announce_partition(decoding, source);
+	if (OidIsValid(plugin->owner) && unlikely(!source->is_readable))
+		announce_if_unreadable(decoding, source, plugin->owner);
 
 	begin_message(decoding, true);
 	if (plugin->as_json)

@@ -7,7 +7,8 @@
 
 #include "replication/logical.h"
 
-/* Has it send OPERATION_PARTITION records.  The format must be protobuf. */
-extern void plugin_announce_partitions(LogicalDecodingContext *decoding);
+/* Has it send OPERATION_PARTITION and OPERATION_UNREADABLE records.  The format must be protobuf.
+ */
+extern void plugin_serve_subscription(LogicalDecodingContext *decoding, Oid owner);
 
 #endif

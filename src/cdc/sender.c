@@ -56,7 +56,7 @@ start_stream(void)
 	Bytes frame;
 
 	worker_report("waiting for the replication slot");
-	decoder_start(subscription->slot_name, subscription->publication,
+	decoder_start(subscription->slot_name, subscription->publication, subscription->owner,
 				  subscription->needs_slot ? InvalidXLogRecPtr : subscription->position.end_lsn);
 	while (!decoder_receive(&frame))
 	{

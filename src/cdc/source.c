@@ -88,9 +88,11 @@ source_cache_create(List *publication_names)
 
 	if (!listening)
 	{
+		static const int catalogs[] = {PUBLICATIONOID, NAMESPACEOID, AUTHOID, AUTHMEMROLEMEM};
+
 		CacheRegisterRelcacheCallback(invalidate_relation, (Datum) 0);
-		CacheRegisterSyscacheCallback(PUBLICATIONOID, invalidate_all, (Datum) 0);
-		CacheRegisterSyscacheCallback(NAMESPACEOID, invalidate_all, (Datum) 0);
+		for (size_t i = 0; i < lengthof(catalogs); i++)
+			CacheRegisterSyscacheCallback(catalogs[i], invalidate_all, (Datum) 0);
 		listening = true;
 	}
 

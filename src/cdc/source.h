@@ -28,7 +28,8 @@ typedef struct Source
 
 	bool *in_identity; /* per column: is its old value logged? */
 	bool has_identity;
-	Oid unannounced; /* the partition, until the plugin has named it to its reader */
+	Oid unannounced;  /* the partition, until the plugin has named it to its reader */
+	bool is_readable; /* the plugin has found that its subscription's owner may read the table */
 
 	/* Private. */
 	int *indexes;								/* per column, into a tuple of the partition */

@@ -65,7 +65,8 @@ typedef struct StreamTable
 	Writer *writer;
 
 	uint64 checked_version; /* of the catalogs, when the owner's rights were last checked */
-	bool is_sending;		/* it has one of the places for writers that are being pumped */
+	bool is_closed;	 /* the owner cannot read it, and it has left, so that no check stops it */
+	bool is_sending; /* it has one of the places for writers that are being pumped */
 
 	/* The layout of the stream's changes.  The copy's is that of today's catalogs. */
 	MemoryContext layout_context;

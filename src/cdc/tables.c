@@ -269,6 +269,7 @@ table_check_rights(StreamTable *table)
 	worker_commit(false);
 	if (!can_read)
 		tables_refresh(table->relation);
+	table->is_closed = !can_read && !table->state.published;
 }
 
 Writer *

@@ -344,6 +344,7 @@ operation_name(Operation operation)
 		[OPERATION_COMMIT] = "commit",
 		[OPERATION_PROGRESS] = "progress",
 		[OPERATION_PARTITION] = "partition",
+		[OPERATION_UNREADABLE] = "unreadable",
 	};
 
 	return names[operation];
