@@ -38,6 +38,7 @@ class Service:
         self.emulator = emulator
         self.faults = Faults([method.name for method in self.methods], fault_kinds.DATASTORE_KINDS)
         self.stragglers = Stragglers(self.faults)
+        self.read_ahead = datastore_paging.ReadAhead(lambda data: emulator.call(RUN_QUERY, data))
 
     def locate(self, request):
         """A request may touch many kinds, so its name lists them for a rule's `target`."""
@@ -72,9 +73,7 @@ class Service:
                 )
             case "RunQuery" if request.HasField("query"):
                 limits.check_indexes(request.query)
-                return datastore_paging.next_batch(
-                    request, exchange.choices, lambda data: self.emulator.call(RUN_QUERY, data)
-                )
+                return datastore_paging.next_batch(request, exchange.choices, self.read_ahead)
             case "AllocateIds" | "ReserveIds":
                 limits.check_keys(request.keys)
         return self.emulator.forward(exchange)
