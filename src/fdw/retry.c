@@ -26,8 +26,11 @@
 #define IS_BEYOND_REPLAY \
 	"NOT EXISTS (SELECT FROM gcsink.rounds WHERE destination = r.writer AND number = r.position)" \
 	" AND NOT EXISTS (SELECT FROM gcsink.subscription_progress p" \
-	"	WHERE p.subscription = r.subscription AND r.ordinal < $5" \
+	"	WHERE p.subscription = r.subscription AND r.ordinal < $3" \
 	"		AND r.position >= p.end_lsn - '0/0')"
+
+/* A statement's rejection that no delivered change has superseded is newer than all of those. */
+#define OLDEST_FIRST "CASE WHEN position < 0 THEN stored_at END NULLS FIRST, position, ordinal"
 
 static void
 add_pair(StringInfo keys, StringInfo ordinals, int64 key, int64 ordinal)
@@ -169,29 +172,27 @@ retry_through_outbox(int64 writer, Oid server_id, List *options)
 							  " WHERE writer = $1 AND key_hash IS NOT NULL"
 							  "	AND pg_has_role($2, role, 'USAGE') LIMIT 1",
 							  PARAM_INT(writer), PARAM_OID(GetUserId()));
-	int64 position = PG_INT64_MIN;
-	int64 ordinal = 0;
 	int64 count = 0;
+	Rows stamps;
 	Bytes frame;
 
 	if (rows.count > 0)
 		shut_out_newer_writes(open_rejection(rows, server_id, options, &frame));
-	for (;;)
+	MemoryContextSwitchTo(previous);
+	stamps = catalog_query("SELECT position, ordinal FROM gcsink.rejections r"
+						   " WHERE writer = $1 AND pg_has_role($2, role, 'USAGE')"
+						   "	AND " IS_BEYOND_REPLAY " ORDER BY " OLDEST_FIRST,
+						   PARAM_INT(writer), PARAM_OID(GetUserId()), PARAM_INT(COPY_ORDINAL));
+	MemoryContextSwitchTo(context);
+	for (int i = 0; i < stamps.count; i++)
 	{
 		MemoryContextReset(context);
-		rows = catalog_query(
-			"DELETE FROM gcsink.rejections WHERE writer = $1 AND (position, ordinal) ="
-			"	(SELECT position, ordinal FROM gcsink.rejections r"
-			"	 WHERE writer = $1 AND (position, ordinal) > ($2, $3) AND " IS_BEYOND_REPLAY
-			"		AND pg_has_role($4, role, 'USAGE') ORDER BY 1, 2 LIMIT 1 FOR UPDATE)"
-			" RETURNING position, ordinal, role::oid, change, superseded",
-			PARAM_INT(writer), PARAM_INT(position), PARAM_INT(ordinal), PARAM_OID(GetUserId()),
-			PARAM_INT(COPY_ORDINAL));
-		if (rows.count == 0)
-			break;
-		position = rows_int(rows, 0, "position");
-		ordinal = rows_int(rows, 0, "ordinal");
-		if (!rows_bool(rows, 0, "superseded"))
+		rows = catalog_query("DELETE FROM gcsink.rejections"
+							 " WHERE (writer, position, ordinal) = ($1, $2, $3)"
+							 " RETURNING role::oid, change, superseded",
+							 PARAM_INT(writer), PARAM_INT(rows_int(stamps, i, "position")),
+							 PARAM_INT(rows_int(stamps, i, "ordinal")));
+		if (rows.count > 0 && !rows_bool(rows, 0, "superseded"))
 		{
 			Target *target = open_rejection(rows, server_id, options, &frame);
 
