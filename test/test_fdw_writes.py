@@ -200,3 +200,88 @@ def test_a_key_that_an_update_would_miss_is_an_error(db, datastore, kind, key):
     with pytest.raises(errors.FdwInvalidDataType, match=f'remote key "{key}" is not spelled'):
         db.execute("UPDATE typed SET v = 'ours'")
     assert [dict(entity) for entity in datastore.rows("ft")] == [{"v": "theirs"}]
+
+
+def test_a_statement_that_deletes_and_inserts_fills_one_chunk(db, bigtable):
+    create_table(db, bigtable)
+    db.execute("INSERT INTO ft SELECT g, 'old' FROM generate_series(1, 100) g")
+    with db.connection.transaction():
+        db.execute(
+            """WITH gone AS (DELETE FROM ft RETURNING id)
+               INSERT INTO ft SELECT id, 'new' FROM gone WHERE id % 2 = 0"""
+        )
+        assert db.rows("SELECT row_count FROM gcsink.outbox") == [(150,)]
+    assert db.rows("SELECT v, count(*) FROM ft GROUP BY v") == [("new", 50)]
+    assert len(bigtable.rows("ft")) == 50
+
+
+def test_a_statement_does_not_delete_the_row_that_it_inserts(db, bigtable):
+    create_table(db, bigtable)
+    db.execute("INSERT INTO ft VALUES (1, 'a'), (2, 'b')")
+    db.execute("WITH late AS (DELETE FROM ft) INSERT INTO ft VALUES (1, 'new')")
+    assert db.rows("SELECT * FROM ft") == [(1, "new")]
+
+
+NEW_ROWS = """INSERT INTO {0} (id, v) SELECT g % 1500, 'new' || g FROM generate_series(1, 2500) g
+              ON CONFLICT DO NOTHING"""
+TRIGGER = """CREATE FUNCTION {{0}}() RETURNS trigger LANGUAGE plpgsql
+             AS $$ BEGIN {}; RETURN NEW; END $$;
+             CREATE TRIGGER t {} INSERT ON {{0}} FOR EACH ROW EXECUTE FUNCTION {{0}}()"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "statement"),
+    [
+        ("SET work_mem = '64kB'", f"{NEW_ROWS} RETURNING *"),
+        ("", f"WITH added AS ({NEW_ROWS} RETURNING *) SELECT * FROM added"),
+        ("", f"WITH gone AS (DELETE FROM {{0}} RETURNING id), n AS (SELECT count(*) FROM gone),"
+             f" added AS ({NEW_ROWS} RETURNING *) SELECT * FROM n LEFT JOIN added ON true"),
+        (TRIGGER.format("NULL", "AFTER"), NEW_ROWS),
+        (TRIGGER.format("IF NEW.id % 3 = 0 THEN RETURN NULL; END IF", "BEFORE"), NEW_ROWS),
+        (TRIGGER.format("IF NEW.id = 7 THEN NEW.id = 2000; END IF", "BEFORE"), NEW_ROWS),
+        (TRIGGER.format("IF NEW.id = 7 THEN DELETE FROM {0} WHERE id = 20;"
+                        " INSERT INTO {0} (id) VALUES (21) ON CONFLICT DO NOTHING; END IF",
+                        "BEFORE"), NEW_ROWS),
+    ],
+    ids=["returning", "with", "deleting", "after", "skipping", "rekeying", "writing"],
+)  # fmt: skip
+def test_rows_that_come_one_by_one_are_looked_up_together(db, bigtable, setup, statement):
+    create_table(db, bigtable, "dropped int, v text, id int")
+    db.execute("ALTER TABLE ft DROP dropped; CREATE TABLE twin (LIKE ft, PRIMARY KEY (id))")
+    answers = []
+    for table in ("twin", "ft"):
+        db.execute(f"INSERT INTO {table} SELECT 'old', g * 20 FROM generate_series(1, 100) g")
+        db.execute(setup.format(table))
+        cursor = db.execute(statement.format(table))
+        returned = cursor.fetchall() if cursor.description else cursor.rowcount
+        answers.append((returned, db.rows(f"SELECT * FROM {table} ORDER BY id")))
+    assert answers[0] == answers[1]
+    assert len(bigtable.faults().calls("ReadRows")) < 10
+
+
+def test_a_volatile_function_sees_what_a_trigger_did_for_the_row_before(db, bigtable):
+    create_table(db, bigtable)
+    db.execute("CREATE SEQUENCE s")
+    db.execute(TRIGGER.format("NEW.v = currval('s')", "BEFORE").format("ft"))
+    db.execute(
+        "INSERT INTO ft SELECT nextval('s') FROM generate_series(1, 3) ON CONFLICT DO NOTHING"
+    )
+    assert db.rows("SELECT * FROM ft ORDER BY id") == [(1, "1"), (2, "2"), (3, "3")]
+
+
+def test_a_key_that_is_rejected_twice_ends_with_the_newer_row(db, datastore):
+    create_table(db, datastore, "id int, v text, day date", ", on_error 'reject'")
+    with datastore.faults() as faults:
+        faults.add("refuse_rows", "Commit", marker="older")
+        db.execute("INSERT INTO ft VALUES (1, 'older', NULL)")
+    db.execute("INSERT INTO ft VALUES (1, 'newer', 'infinity')")
+
+    # Nor does the order in which transactions began count.
+    with db.connect() as early, early.transaction():
+        early.execute("SELECT pg_current_xact_id()")
+        db.execute("INSERT INTO ft VALUES (2, 'older', 'infinity')")
+        early.execute("INSERT INTO ft VALUES (2, 'newer', 'infinity')")
+    assert db.value("SELECT count(*) FROM gcsink.rejected_rows") == 4
+    db.execute("ALTER FOREIGN TABLE ft OPTIONS (on_unrepresentable 'null')")
+    db.execute("SELECT gcsink.retry_rejected()")
+    assert db.rows("SELECT id, v FROM ft ORDER BY id") == [(1, "newer"), (2, "newer")]

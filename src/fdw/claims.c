@@ -3,8 +3,8 @@
  *	  Whether the keys that a statement gives to rows are free.
  *
  * A key that the statement has not touched is as it was when the statement began, so many can be
- * looked up at once, and later.  That ends if a trigger or function writes to the destination:
- * then each key is looked up when it is needed.
+ * looked up at once, and later.  If a trigger, a function or another part of the statement writes
+ *to the destination, the transaction's own writes are consulted again for each key.
  */
 #include "postgres.h"
 
@@ -16,12 +16,14 @@
 #include "fdw/key_set.h"
 #include "fdw/pending.h"
 #include "fdw/reader.h"
+#include "fdw/row.h"
 
 struct Claims
 {
 	const Target *target;
 	CommandId command;
 	bool is_alone;
+	KeySet *foreseen;
 	KeySet *taken;
 	KeySet *vacated;
 	MemoryContext batch_context;
@@ -37,6 +39,7 @@ claims_begin(const Target *target, bool is_alone)
 		target,
 		GetCurrentCommandId(true),
 		is_alone,
+		key_set_create(),
 		key_set_create(),
 		key_set_create(),
 		AllocSetContextCreate(CurrentMemoryContext, "gcsink claims", ALLOCSET_DEFAULT_SIZES)};
@@ -56,7 +59,7 @@ blank_row(const Claims *claims)
 }
 
 static Reader *
-look_up(const Claims *claims, List *rows, CommandId before)
+look_up(const Claims *claims, List *rows, CommandId before, bool only_own)
 {
 	bool *wanted = palloc0(sizeof(bool) * claims->target->table->column_count);
 
@@ -64,32 +67,52 @@ look_up(const Claims *claims, List *rows, CommandId before)
 													.by_key = true,
 													.keys = rows,
 													.only_keys = true,
+													.only_own = only_own,
 													.for_update = true,
 													.before = before});
 }
 
 static bool
-exists_now(const Claims *claims, Value *row)
+exists_now(const Claims *claims, Value *row, Bytes key)
 {
-	Reader *reader = look_up(claims, list_make1(row), InvalidCommandId);
-	bool exists = reader_next(reader, blank_row(claims));
+	bool is_foreseen = key_set_contains(claims->foreseen, key);
+	Reader *reader = look_up(claims, list_make1(row), InvalidCommandId, is_foreseen);
+	bool exists = is_foreseen && !reader_has_own_writes(reader)
+					  ? key_set_contains(claims->taken, key)
+					  : reader_next(reader, blank_row(claims));
 
 	reader_end(reader);
 	return exists;
+}
+
+bool
+claims_has_foreseen(Claims *claims, const Value *row)
+{
+	StringInfo key = makeStringInfo();
+	Refusal refusal;
+
+	return !destination_encode_key(claims->target->destination, row, key, &refusal) ||
+		   key_set_contains(claims->foreseen, bytes_of_buffer(key));
 }
 
 void
 claims_foresee(Claims *claims, List *rows)
 {
 	Value *found = blank_row(claims);
+	List *unknown = NIL;
 	StringInfoData key;
 	Refusal refusal;
 	Reader *reader;
+	ListCell *cell;
 
-	if (!is_only_writer(claims))
-		return;
 	initStringInfo(&key);
-	reader = look_up(claims, rows, claims->command);
+	foreach (cell, rows)
+	{
+		if (destination_encode_key(claims->target->destination, lfirst(cell), &key, &refusal) &&
+			key_set_add(claims->foreseen, bytes_of_buffer(&key)))
+			unknown = lappend(unknown, lfirst(cell));
+	}
+	reader = look_up(claims, unknown, claims->command, false);
 	while (reader_next(reader, found))
 	{
 		if (destination_encode_key(claims->target->destination, found, &key, &refusal))
@@ -102,7 +125,7 @@ bool
 claims_is_free(Claims *claims, Value *row, Bytes key)
 {
 	return is_only_writer(claims) ? !key_set_contains(claims->taken, key)
-								  : !exists_now(claims, row);
+								  : !exists_now(claims, row, key);
 }
 
 void
@@ -126,7 +149,7 @@ static void
 check_moves(Claims *claims)
 {
 	MemoryContext previous = MemoryContextSwitchTo(claims->batch_context);
-	Reader *reader = look_up(claims, claims->unchecked, claims->command);
+	Reader *reader = look_up(claims, claims->unchecked, claims->command, false);
 	Value *found = blank_row(claims);
 
 	if (reader_next(reader, found))
@@ -140,13 +163,9 @@ check_moves(Claims *claims)
 static void
 check_later(Claims *claims, const Value *row)
 {
-	const TableDesc *table = claims->target->table;
 	MemoryContext previous = MemoryContextSwitchTo(claims->batch_context);
-	Value *key = blank_row(claims);
 
-	for (int i = 0; i < table->key_count; i++)
-		key[table->key[i]] = value_copy(row[table->key[i]]);
-	claims->unchecked = lappend(claims->unchecked, key);
+	claims->unchecked = lappend(claims->unchecked, row_copy_key(claims->target->table, row));
 	MemoryContextSwitchTo(previous);
 	if (list_length(claims->unchecked) == CLAIM_BATCH_ROWS)
 		check_moves(claims);
@@ -171,6 +190,7 @@ claims_end(Claims *claims)
 {
 	if (claims->unchecked != NIL)
 		check_moves(claims);
+	key_set_clear(claims->foreseen);
 	key_set_clear(claims->taken);
 	key_set_clear(claims->vacated);
 }

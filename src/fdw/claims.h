@@ -20,6 +20,9 @@ extern Claims *claims_begin(const Target *target, bool is_alone);
 /* Looks up the keys of rows, for which claims_is_free() will then make no call. */
 extern void claims_foresee(Claims *claims, List *rows);
 
+/* Would claims_foresee() have nothing to look up for this row? */
+extern bool claims_has_foreseen(Claims *claims, const Value *row);
+
 /* For a new row that claims_foresee() has been shown.  False if the key is taken. */
 extern bool claims_is_free(Claims *claims, Value *row, Bytes key);
 extern void claims_take(Claims *claims, Bytes key);

@@ -8,11 +8,15 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "access/table.h"
 #include "access/xact.h"
 #include "commands/explain.h"
 #include "executor/executor.h"
 #include "nodes/makefuncs.h"
 #include "optimizer/appendinfo.h"
+#include "optimizer/optimizer.h"
+#include "optimizer/planmain.h"
+#include "parser/parsetree.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
@@ -21,6 +25,7 @@
 #include "fdw/fdw.h"
 #include "fdw/key_set.h"
 #include "fdw/pending.h"
+#include "fdw/row.h"
 
 /* The name under which PostgreSQL itself passes the old row to an UPDATE. */
 #define OLD_ROW "wholerow"
@@ -35,7 +40,8 @@ typedef struct Modification
 	bool destination_is_locked;
 	bool is_alone; /* no other part of the statement writes */
 	Claims *claims;
-	KeySet *done; /* the old keys so far, if a row may come twice */
+	KeySet *done;			/* the keys that have been changed, if a row may come twice */
+	PlanState *coming_rows; /* an insert's input, if it can be read ahead and rewound */
 	AttrNumber old_row_attribute;
 	TupleTableSlot *old_slot;
 	TupleTableSlot *settling_slot; /* if the sink may change a key column */
@@ -68,10 +74,36 @@ add_update_targets(PlannerInfo *root, Index index, RangeTblEntry *entry, Relatio
 						 index, OLD_ROW);
 }
 
-/* A join can give a row twice, and it must be changed once. */
+/* PostgreSQL can pass rows in batches only if nobody asks which of them were inserted. */
+static bool
+needs_single_rows(const TriggerDesc *triggers, bool returns_or_checks)
+{
+	return returns_or_checks || (triggers != NULL && (triggers->trig_insert_before_row ||
+													  triggers->trig_insert_after_row));
+}
+
+/* Not if a volatile function could tell that the rows were made sooner. */
+static bool
+should_read_ahead(PlannerInfo *root, const ModifyTable *plan, Index index)
+{
+	Relation relation = table_open(planner_rt_fetch(index, root)->relid, NoLock);
+	const TriggerDesc *triggers = relation->trigdesc;
+	bool is_single = needs_single_rows(triggers, plan->returningLists != NIL ||
+													 plan->withCheckOptionLists != NIL);
+	bool acts_between_rows = (triggers != NULL && triggers->trig_insert_before_row) ||
+							 contain_volatile_functions((Node *) plan->returningLists);
+
+	table_close(relation, NoLock);
+	return is_single && !(acts_between_rows && contain_volatile_functions((Node *) root->parse));
+}
+
+/* Says whether a join can give a row twice, which must then be changed once. */
 static List *
 plan_modify(PlannerInfo *root, ModifyTable *plan, Index relation, int index)
 {
+	if (plan->onConflictAction == ONCONFLICT_NOTHING && !bms_is_empty(root->all_baserels) &&
+		should_read_ahead(root, plan, relation))
+		outerPlan(plan) = materialize_finished_plan(outerPlan(plan));
 	return list_make1(makeBoolean(bms_membership(root->all_baserels) == BMS_MULTIPLE));
 }
 
@@ -100,12 +132,39 @@ open_modification(ModifyTableState *parent, ResultRelInfo *result)
 	return modification;
 }
 
-static void
-start_modification(Modification *modification)
+/* Another part of the statement that has begun to write to the table, or NULL. */
+static const Modification *
+find_other_part(const EState *state, const ResultRelInfo *own)
 {
+	List *results = list_concat_copy(state->es_opened_result_relations,
+									 state->es_tuple_routing_result_relations);
+	ListCell *cell;
+
+	foreach (cell, results)
+	{
+		const ResultRelInfo *result = lfirst(cell);
+		const Modification *other = result->ri_FdwState;
+
+		if (result->ri_RelationDesc == own->ri_RelationDesc && other != NULL &&
+			other->chunks != NULL)
+			return other;
+	}
+	return NULL;
+}
+
+/* The parts of one statement fill the same chunks, and together change a row only once. */
+static void
+start_modification(const EState *state, ResultRelInfo *result, bool may_repeat_rows)
+{
+	Modification *modification = result->ri_FdwState;
+	const Modification *other = modification->is_alone ? NULL : find_other_part(state, result);
 	int column_count = modification->target->table->column_count;
 
-	modification->chunks = chunk_writer_begin(modification->target);
+	modification->chunks = other != NULL && other->target->role == modification->target->role
+							   ? other->chunks
+							   : chunk_writer_begin(modification->target);
+	if (may_repeat_rows || !modification->is_alone)
+		modification->done = other != NULL ? other->done : key_set_create();
 	target_prepare(modification->target);
 	modification->claims = claims_begin(modification->target, modification->is_alone);
 	modification->row_context =
@@ -115,23 +174,6 @@ start_modification(Modification *modification)
 	initStringInfo(&modification->new_key);
 	initStringInfo(&modification->old_key);
 	initStringInfo(&modification->encoded);
-}
-
-/* The parts of one statement share the set, since they too may change a row only once. */
-static KeySet *
-find_done_keys(const EState *state, const ResultRelInfo *own)
-{
-	ListCell *cell;
-
-	foreach (cell, state->es_opened_result_relations)
-	{
-		const ResultRelInfo *result = lfirst(cell);
-		const Modification *other = result->ri_FdwState;
-
-		if (result->ri_RelationDesc == own->ri_RelationDesc && other != NULL && other->done != NULL)
-			return other->done;
-	}
-	return key_set_create();
 }
 
 static void
@@ -154,19 +196,25 @@ begin_modify(ModifyTableState *parent, ResultRelInfo *result, List *private, int
 			ExecFindJunkAttributeInTlist(outerPlanState(parent)->plan->targetlist, OLD_ROW);
 		modification->old_slot = ExecInitExtraTupleSlot(
 			parent->ps.state, RelationGetDescr(result->ri_RelationDesc), &TTSOpsHeapTuple);
-		if (boolVal(linitial(private)) || !modification->is_alone)
-			modification->done = find_done_keys(parent->ps.state, result);
+	}
+	else if (modification->skips_conflicts && IsA(outerPlanState(parent), MaterialState))
+	{
+		modification->coming_rows = outerPlanState(parent);
+		castNode(MaterialState, modification->coming_rows)->eflags |= EXEC_FLAG_MARK;
 	}
 	if (!(flags & EXEC_FLAG_EXPLAIN_ONLY))
-		start_modification(modification);
+		start_modification(parent->ps.state, result,
+						   parent->operation != CMD_INSERT && boolVal(linitial(private)));
 }
 
 /* For COPY, and for rows routed to a partition, which an UPDATE may have opened already. */
 static void
 begin_insert(ModifyTableState *parent, ResultRelInfo *result)
 {
-	if (result->ri_FdwState == NULL)
-		start_modification(open_modification(parent, result));
+	if (result->ri_FdwState != NULL)
+		return;
+	open_modification(parent, result);
+	start_modification(parent->ps.state, result, false);
 }
 
 static void
@@ -366,6 +414,34 @@ foresee_keys(Modification *modification, TupleTableSlot **slots, int count)
 	MemoryContextSwitchTo(previous);
 }
 
+/* The slot is a copy, so moving the input on and back again leaves it as it is. */
+static void
+foresee_coming_keys(Modification *modification, TupleTableSlot *slot)
+{
+	const Target *target = modification->target;
+	PlanState *input = modification->coming_rows;
+	MemoryContext previous = begin_row(modification);
+	List *rows = list_make1(take_key(target, slot, modification->new_row));
+
+	if (input != NULL && !claims_has_foreseen(modification->claims, linitial(rows)))
+	{
+		ExecMarkPos(input);
+		while (list_length(rows) < CLAIM_BATCH_ROWS)
+		{
+			MemoryContextSwitchTo(previous);
+			slot = ExecProcNode(input);
+			MemoryContextSwitchTo(modification->row_context);
+			if (TupIsNull(slot))
+				break;
+			rows = lappend(
+				rows, row_copy_key(target->table, take_key(target, slot, modification->old_row)));
+		}
+		ExecRestrPos(input);
+	}
+	claims_foresee(modification->claims, rows);
+	MemoryContextSwitchTo(previous);
+}
+
 /* This and add_update() return whether the row counts. */
 static bool
 add_insert(Modification *modification, TupleTableSlot *slot)
@@ -387,6 +463,8 @@ add_insert(Modification *modification, TupleTableSlot *slot)
 			return false;
 		claims_take(modification->claims, key);
 	}
+	if (has_key && modification->done != NULL)
+		key_set_add(modification->done, bytes_of_buffer(&modification->new_key));
 	hash = hash_key(modification, &modification->new_key);
 	if (has_key && !modification->destination_is_locked)
 		modification->destination_is_locked = pending_lock(modification->target, false, &hash, 1);
@@ -400,11 +478,10 @@ static int
 batch_size(ResultRelInfo *result)
 {
 	const Modification *modification = result->ri_FdwState;
-	const TriggerDesc *triggers = result->ri_TrigDesc;
 
 	if (modification == NULL || !modification->skips_conflicts ||
-		result->ri_projectReturning != NULL || result->ri_WithCheckOptions != NIL ||
-		(triggers != NULL && (triggers->trig_insert_before_row || triggers->trig_insert_after_row)))
+		needs_single_rows(result->ri_TrigDesc, result->ri_projectReturning != NULL ||
+												   result->ri_WithCheckOptions != NIL))
 		return 1;
 	return CLAIM_BATCH_ROWS;
 }
@@ -450,7 +527,7 @@ insert_row(EState *state, ResultRelInfo *result, TupleTableSlot *slot, TupleTabl
 		settle_key(modification, slot, true);
 	check_partition(state, result, slot);
 	if (modification->skips_conflicts)
-		foresee_keys(modification, &slot, 1);
+		foresee_coming_keys(modification, slot);
 	return insert_slot(modification, slot) ? slot : NULL;
 }
 

@@ -244,7 +244,7 @@ reader_begin(const Target *target, const ReadSpec *spec)
 	{
 		if (!spec->scan.account_only)
 			gather_writes(reader, spec);
-		if (!overlay_truncates(reader->overlay))
+		if (!spec->only_own && !overlay_truncates(reader->overlay))
 			is_declined = !begin_remote(reader, &spec->scan);
 	}
 	MemoryContextSwitchTo(previous);
@@ -297,6 +297,12 @@ reader_next(Reader *reader, Value *row)
 		target_has_key(reader->target))
 		lay_under(reader, row);
 	return next_remote(reader, row) || overlay_next(reader->overlay, row);
+}
+
+bool
+reader_has_own_writes(const Reader *reader)
+{
+	return overlay_has_rows(reader->overlay) || overlay_truncates(reader->overlay);
 }
 
 double

@@ -14,6 +14,7 @@ typedef struct ReadSpec
 	List *keys;		/* of rows (Value *) with their key columns set; any may repeat or be invalid */
 	bool only_keys; /* a sink that cannot look up the keys gives other rows too, unless this is set
 					 */
+	bool only_own;	/* the service is not asked, as if it had no rows */
 	bool for_update;
 	CommandId before; /* the transaction's writes show if they are of an earlier command */
 } ReadSpec;
@@ -28,6 +29,9 @@ extern Reader *reader_begin(const Target *target, const ReadSpec *spec);
 
 /* The row is valid until the next call, and may point into the current memory context. */
 extern bool reader_next(Reader *reader, Value *row);
+
+/* Has the transaction written or removed any of the wanted rows? */
+extern bool reader_has_own_writes(const Reader *reader);
 
 /* As Sink.scan_estimate, while there are rows to come. */
 extern double reader_estimate(Reader *reader);

@@ -114,3 +114,13 @@ row_build(RowBuilder *builder, Value *row, Datum *values, bool *nulls, int count
 	}
 	error_context_stack = context.previous;
 }
+
+Value *
+row_copy_key(const TableDesc *table, const Value *row)
+{
+	Value *key = palloc0(sizeof(Value) * table->column_count);
+
+	for (int i = 0; i < table->key_count; i++)
+		key[table->key[i]] = value_copy(row[table->key[i]]);
+	return key;
+}

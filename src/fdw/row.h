@@ -15,4 +15,7 @@ extern RowBuilder *row_builder_create(const Target *target, const bool *wanted);
 /* Fills count attributes, in the current memory context.  An error names the row and column. */
 extern void row_build(RowBuilder *builder, Value *row, Datum *values, bool *nulls, int count);
 
+/* A row of only the key, which points only into the current memory context. */
+extern Value *row_copy_key(const TableDesc *table, const Value *row);
+
 #endif
