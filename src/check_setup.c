@@ -4,7 +4,6 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "access/xlog.h"
 #include "catalog/pg_foreign_server.h"
 #include "funcapi.h"
@@ -12,9 +11,10 @@
 #include "replication/slot.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
-#include "utils/resowner.h"
+#include "utils/memutils.h"
 
 #include "cdc/commands.h"
+#include "delivery/attempt.h"
 #include "delivery/catalog.h"
 #include "delivery/jobs.h"
 #include "sinks/destination.h"
@@ -84,14 +84,35 @@ open_probe(const Connection *connection)
 	return destination_open(connection, table);
 }
 
-static void
-check_server(SetupReport *report, Oid server)
+static List *
+options_in_use(const Connection *connection)
 {
+	Rows rows = catalog_query(
+		"SELECT option_name AS name, option_value AS value"
+		" FROM pg_foreign_table, pg_options_to_table(ftoptions) WHERE ftserver = $1"
+		" UNION SELECT key, value FROM gcsink.subscription_settings, jsonb_each_text(options)"
+		" WHERE server = $2"
+		" UNION SELECT key, value FROM gcsink.subscription_settings s"
+		"	JOIN gcsink.table_settings t ON t.subscription = s.id, jsonb_each_text(t.options)"
+		" WHERE server = $2 ORDER BY 1, 2",
+		PARAM_OID(connection->server_id), param_name(connection->server_name));
+	List *options = list_copy(connection->options);
+
+	for (int i = 0; i < rows.count; i++)
+		options =
+			lappend(options, option_make(rows_text(rows, i, "name"), rows_text(rows, i, "value")));
+	return list_concat_unique(NIL, options_normalize(connection->sink, options));
+}
+
+static void
+check_server(void *argument)
+{
+	SetupReport *report = argument;
 	Connection *connection;
 	Destination *destination;
 
 	report->stage = "credentials";
-	connection = connection_lookup(server, GetUserId());
+	connection = connection_lookup(get_foreign_server_oid(report->server, false), GetUserId());
 	if (connection->credentials != NULL)
 		(void) authorization_get(connection->credentials);
 	setup_report(report, report->stage, true,
@@ -100,6 +121,7 @@ check_server(SetupReport *report, Oid server)
 				 NULL);
 
 	report->stage = "options";
+	report->options_in_use = options_in_use(connection);
 	destination = open_probe(connection);
 	report->stage = "reachability";
 	if (connection->sink->check_setup != NULL)
@@ -108,38 +130,23 @@ check_server(SetupReport *report, Oid server)
 
 /* An error is a finding, unless it is the user's own cancel or time-out. */
 static void
-check_server_reporting_errors(SetupReport *report, Oid server)
+check_server_reporting_errors(SetupReport *report)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
+	MemoryContext context =
+		AllocSetContextCreate(CurrentMemoryContext, "gcsink check", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	ErrorData *error = attempt(check_server, report);
 
-	BeginInternalSubTransaction(NULL);
-	PG_TRY();
-	{
-		check_server(report, server);
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		ErrorData *error;
-
-		MemoryContextSwitchTo(context);
-		error = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-		MemoryContextSwitchTo(context);
-		CurrentResourceOwner = owner;
-		if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
-			ReThrowError(error);
+	if (error != NULL && error->sqlerrcode == ERRCODE_QUERY_CANCELED)
+		ReThrowError(error);
+	if (error != NULL)
 		setup_report(report, report->stage, false,
 					 error->detail != NULL ? psprintf("%s: %s", error->message, error->detail)
 										   : error->message,
 					 error->hint != NULL ? error->hint
 										 : "Check the server's options and user mapping.");
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
 }
 
 GCSINK_SQL_FUNCTION(gcsink_check_setup)
@@ -164,7 +171,7 @@ GCSINK_SQL_FUNCTION(gcsink_check_setup)
 
 		report.server = server->servername;
 		if (sink_of_server(server) != NULL)
-			check_server_reporting_errors(&report, server->serverid);
+			check_server_reporting_errors(&report);
 	}
 	PG_RETURN_VOID();
 }

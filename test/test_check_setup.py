@@ -66,6 +66,7 @@ def test_credentials_and_reachability(db, front, service):
         ("bigtable", "bigtable.tables.create", "rights to create", "bigtable.admin"),
         ("bigquery", "bigquery.tables.updateData", "rights", "bigquery.dataEditor"),
         ("bigquery", "bigquery.jobs.create", "rights to query", "bigquery.jobUser"),
+        ("bigquery", "bigquery.readsessions.create", "rights to read", "bigquery.readSessionUser"),
         ("datastore", "Commit", "rights", "datastore.user"),
     ],
 )
@@ -77,6 +78,26 @@ def test_missing_rights(request, db, front, name, denied, check, role):
     front.denied.add(denied)
     found = failures(db)
     assert list(found) == [check] and f"roles/{role}" in found[check]
+
+
+def test_the_buckets_of_tables_and_subscriptions(db, front, bigquery):
+    own, subscribed = unique_name("own-"), unique_name("subscribed-")
+    front.create_server(db, bigquery, write_mode="load")
+    create_mapping(db, front.issuer.login())
+    db.execute(f"CREATE FOREIGN TABLE t (n int) SERVER s OPTIONS (gcs_bucket '{own}')")
+    db.execute("CREATE PUBLICATION p; SELECT gcsink.create_subscription('sub', 'p', 's')")
+    db.execute(f"""SELECT gcsink.alter_subscription('sub', '{{"gcs_bucket": "{subscribed}"}}')""")
+    assert "create_bucket" in failures(db)[f"bucket {subscribed}"]
+    db.execute("SELECT gcsink.drop_subscription('sub')")
+    assert list(failures(db)) == [f"bucket {own}"]
+
+    db.execute("ALTER FOREIGN TABLE t OPTIONS (create_bucket 'true')")
+    assert failures(db) == {}
+    db.execute("INSERT INTO t VALUES (1)")
+    assert db.rows("SELECT * FROM t") == [(1,)] and bigquery.rows("t") == [{"n": 1}]
+    assert failures(db) == {}
+    front.denied.add("storage.objects.delete")
+    assert "lacks storage.objects.delete. Grant" in failures(db)[f"bucket {own}"]
 
 
 def test_multi_cluster_routing(db, front, bigtable):

@@ -85,7 +85,7 @@ def test_a_role_cannot_name_a_host_or_a_file(db, new_role):
     shared = ["endpoint", "emulator_host", "ca_file"]
     for service, own in {
         "bigtable": ["admin_endpoint"],
-        "bigquery": ["rest_endpoint", "emulator_url"],
+        "bigquery": ["rest_endpoint", "storage_endpoint", "emulator_url"],
         "datastore": [],
     }.items():
         db.execute(f"GRANT USAGE ON FOREIGN DATA WRAPPER gcsink_{service} TO {role.name}")

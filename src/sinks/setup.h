@@ -15,8 +15,9 @@
 struct SetupReport
 {
 	ReturnSetInfo *result;
-	const char *server; /* NULL while the host is checked */
-	const char *stage;	/* the check that an error would fail */
+	const char *server;	  /* NULL while the host is checked */
+	const char *stage;	  /* the check that an error would fail */
+	List *options_in_use; /* each distinct option of the server, its tables and its subscriptions */
 };
 
 /* Adds a row.  The fix is shown only if the check has failed. */

@@ -12,7 +12,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qs, parse_qsl
 
 import grpc
 from google.cloud.bigtable_admin_v2.types import AppProfile, GetAppProfileRequest
@@ -65,7 +65,8 @@ class Front(grpc.GenericRpcHandler):
         """What replaces a service's emulator options. No endpoint is left at its default."""
         own = {
             "bigtable": {"admin_endpoint": self.address},
-            "bigquery": {"rest_endpoint": self.rest.address, "emulator_url": None},
+            "bigquery": dict.fromkeys(["rest_endpoint", "storage_endpoint"], self.rest.address)
+            | {"emulator_url": None},
         }
         shared = {"endpoint": self.address, "ca_file": self.authority.ca_file}
         return shared | {"emulator_host": None} | own.get(service.name, {})
@@ -91,6 +92,8 @@ class Front(grpc.GenericRpcHandler):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "There is no routing header")
         if method in self.denied:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, f"Denied {headers['authorization']}")
+        if method == "CreateReadSession" and "bigquery.readsessions.create" in self.denied:
+            context.abort(grpc.StatusCode.PERMISSION_DENIED, "No 'bigquery.readsessions.create'")
         if method == self.stall_method:
             ended = threading.Event()
             if context.add_callback(ended.set):
@@ -154,10 +157,13 @@ class Front(grpc.GenericRpcHandler):
             return 403, {"error": {"message": "No bigquery.jobs.create permission"}}
         if request.path.endswith("/queries") and json.loads(request.body).get("dryRun"):
             return 200, {"jobComplete": True}
+        path, _, asked = request.path.partition("/iam/testPermissions?")
         host = os.environ["BIGQUERY_EMULATOR_HOST"].removeprefix("http://")
         with contextlib.closing(http.client.HTTPConnection(host)) as backend:
-            backend.request(request.command, request.path, request.body, dict(request.headers))
+            backend.request(request.command, path, request.body, dict(request.headers))
             reply = backend.getresponse()
+            if asked and reply.status == 200:
+                return 200, {"permissions": self.held(parse_qs(asked)["permissions"])}
             return reply.status, reply.read()
 
 

@@ -4,7 +4,10 @@
  */
 #include "postgres.h"
 
+#include "commands/defrem.h"
+
 #include "google/bigquery/ping.pb-c.h"
+#include "google/bigquery/read.pb-c.h"
 #include "google/protobuf/empty.pb-c.h"
 #include "sinks/bigquery/bigquery.h"
 #include "sinks/setup.h"
@@ -33,41 +36,94 @@ ping_storage(const Destination *destination)
 	require_answer(&status);
 }
 
+static List *
+permission_names(const json_t *message)
+{
+	const json_t *permissions = json_object_get(message, "permissions");
+	List *names = NIL;
+
+	for (size_t i = 0; i < json_array_size(permissions); i++)
+	{
+		const char *name = json_string_value(json_array_get(permissions, i));
+
+		if (name != NULL)
+			names = lappend(names, makeString(pstrdup(name)));
+	}
+	return names;
+}
+
 /* BigQuery tells of rights on a table, but not on a dataset. */
 static void
 check_table_rights(const BigQuery *bigquery, const char *table_url, SetupReport *report)
 {
-	static char *permissions[] = {"bigquery.tables.get", "bigquery.tables.getData",
-								  "bigquery.tables.updateData", "bigquery.tables.update"};
-	json_t *asked = json_own(json_array());
+	const json_t *asked = json_own(
+		json_pack("{s[ssss]}", "permissions", "bigquery.tables.get", "bigquery.tables.getData",
+				  "bigquery.tables.updateData", "bigquery.tables.update"));
+	Status status;
+	const json_t *reply = http_json(&bigquery->rest, "POST",
+									psprintf("%s:testIamPermissions", table_url), asked, &status);
+
+	if (reply == NULL)
+		setup_report_failure(report, "rights", &status, NULL);
+	else
+		setup_report_rights(report, "rights", permission_names(asked), permission_names(reply),
+							"Grant roles/bigquery.dataEditor on the dataset.");
+}
+
+/*
+ * A session costs nothing until it is read.  The table may be missing, closed or a view, so only
+ * the words of a refusal tell whether the right to sessions is at fault.
+ */
+static void
+check_session_rights(const Destination *destination, char *table_path, SetupReport *report)
+{
+	StorageType(CreateReadSessionRequest) request = STORAGE(CREATE_READ_SESSION_REQUEST__INIT);
+	StorageType(ReadSession) session = STORAGE(READ_SESSION__INIT);
+	Status status;
+
+	session.table = table_path;
+	session.data_format = STORAGE(DATA_FORMAT__AVRO);
+	request.parent = psprintf("projects/%s", destination->project_id);
+	request.read_session = &session;
+	request.max_stream_count = 1;
+	if (rpc_call(&destination->endpoint, BQ_READ_METHOD("CreateReadSession"),
+				 bq_routing("read_session.table", table_path), &request.base,
+				 &google__protobuf__empty__descriptor, &status) != NULL)
+		setup_report(report, "rights to read", true, "The account may open read sessions.", NULL);
+	else if (status.code == STATUS_CODE_PERMISSION_DENIED &&
+			 strstr(status.message, "readsessions") != NULL)
+		setup_report_failure(report, "rights to read", &status,
+							 "Grant roles/bigquery.readSessionUser on the project.");
+}
+
+static void
+check_bucket_rights(const BigQuery *bigquery, const char *bucket, SetupReport *report)
+{
+	static char *const permissions[] = {"storage.buckets.get", "storage.objects.create",
+										"storage.objects.get", "storage.objects.list",
+										"storage.objects.delete"};
+	const char *check = psprintf("bucket %s", bucket);
+	const char *url = psprintf("/storage/v1/b/%s/iam/testPermissions", url_escape(bucket));
 	const json_t *reply;
-	const json_t *granted;
 	List *needed = NIL;
-	List *held = NIL;
 	Status status;
 
 	for (size_t i = 0; i < lengthof(permissions); i++)
 	{
-		json_array_append_new(asked, json_string(permissions[i]));
+		url = psprintf("%s%cpermissions=%s", url, i == 0 ? '?' : '&', permissions[i]);
 		needed = lappend(needed, makeString(permissions[i]));
 	}
-	reply = http_json(&bigquery->rest, "POST", psprintf("%s:testIamPermissions", table_url),
-					  json_own(json_pack("{sO}", "permissions", asked)), &status);
-	if (reply == NULL)
-	{
-		setup_report_failure(report, "rights", &status, NULL);
-		return;
-	}
-	granted = json_object_get(reply, "permissions");
-	for (size_t i = 0; i < json_array_size(granted); i++)
-	{
-		const char *name = json_string_value(json_array_get(granted, i));
-
-		if (name != NULL)
-			held = lappend(held, makeString(pstrdup(name)));
-	}
-	setup_report_rights(report, "rights", needed, held,
-						"Grant roles/bigquery.dataEditor on the dataset.");
+	reply = http_json(&bigquery->storage, "GET", url, NULL, &status);
+	if (reply != NULL)
+		setup_report_rights(
+			report, check, needed, permission_names(reply),
+			"Grant roles/storage.objectUser and roles/storage.legacyBucketReader on the bucket.");
+	else if (status.code != STATUS_CODE_NOT_FOUND)
+		setup_report_failure(report, check, &status, NULL);
+	else
+		setup_report(report, check, option_bool(report->options_in_use, "create_bucket", false),
+					 "The bucket does not exist yet.",
+					 "Create it, or set option \"create_bucket\" to 'true'.");
 }
 
 static void
@@ -97,6 +153,7 @@ bq_check_setup(Destination *destination, SetupReport *report)
 		http_json(&bigquery->rest, "GET", psprintf("%s?maxResults=1", url), NULL, &status);
 	const json_t *first = json_array_get(json_object_get(list, "tables"), 0);
 	const char *table = json_member_text(json_object_get(first, "tableReference"), "tableId");
+	ListCell *cell;
 
 	require_answer(&status);
 	ping_storage(destination);
@@ -117,4 +174,13 @@ bq_check_setup(Destination *destination, SetupReport *report)
 	if (table != NULL)
 		check_table_rights(bigquery, psprintf("%s/%s", url, url_escape(table)), report);
 	check_job_rights(destination, report);
+	check_session_rights(destination,
+						 bq_table_path(destination->project_id, bigquery->dataset,
+									   table != NULL ? table : SETUP_PROBE_NAME),
+						 report);
+	foreach (cell, report->options_in_use)
+	{
+		if (strcmp(lfirst_node(DefElem, cell)->defname, "gcs_bucket") == 0)
+			check_bucket_rights(bigquery, defGetString(lfirst(cell)), report);
+	}
 }
