@@ -36,6 +36,7 @@ METHODS = {
     "jobs.getQueryResults": ("GET", f"{PROJECT}/queries/([^/]+)", RestApi.get_query_results),
     "buckets.insert": ("POST", "/storage/v1/b", Storage.insert_bucket),
     "buckets.get": ("GET", BUCKET, Storage.get_bucket),
+    "buckets.delete": ("DELETE", BUCKET, Storage.delete_bucket),
     "objects.insert": ("POST", f"/upload{BUCKET}/o", Storage.insert_object),
     "objects.list": ("GET", f"{BUCKET}/o", Storage.list_objects),
     "objects.get": ("GET", f"{BUCKET}/o/([^/]+)", Storage.get_object),

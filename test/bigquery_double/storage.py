@@ -54,6 +54,11 @@ class Storage:
     def get_bucket(self, request, bucket):
         return self._bucket(bucket).resource
 
+    def delete_bucket(self, request, bucket):
+        if self._bucket(bucket).objects:
+            raise Refusal("ABORTED", "The bucket you tried to delete is not empty.")
+        del self.buckets[bucket]
+
     def insert_object(self, request, bucket):
         if request.options.get("uploadType") != "media":
             raise unmodelled("uploads other than uploadType=media")
