@@ -102,14 +102,14 @@ def test_datastore(db, datastore, namespace):
     put("User", 1, id="own", at=now, home={"zip": 7}, tags=["a"], mixed=1, nothing=None)
     put("User", 2, home={"city": "Oslo"}, tags=[], mixed="one", friend=client.key("User", 1))
     put("Tag", "red", weight=0.5)
-    put("User", 1, "Post", 1)
+    put("User", 1, "Post", 1, likes=1)
+    put("Odd", 1)
+    put("Odd", "it's")
     warnings = import_schema(db, datastore, namespace or "(default)")
-    assert [warning.split('"')[0 if "skipping" in warning else 1] for warning in warnings] == [
-        "skipping Datastore kind ",
-        "friend",
-        "mixed",
-    ]
+    assert [warning.split('"')[1] for warning in warnings] == ["friend", "mixed"]
     assert columns(db) == {
+        "Odd": "key text",
+        "Post": "key text, likes bigint",
         "Tag": "id text, weight double precision",
         "User": 'id_ bigint, at timestamp with time zone, home "User_home", id text, nothing text,'
         " tags text[]",
@@ -119,5 +119,8 @@ def test_datastore(db, datastore, namespace):
         (1, now, "(,7)", "own", ["a"]),
         (2, None, "(Oslo,)", None, []),
     ]
+    assert db.rows('UPDATE "Post" SET likes = 2 RETURNING key') == [("key(User, 1, Post, 1)",)]
+    assert client.get(client.key("User", 1, "Post", 1))["likes"] == 2
+    assert db.value("""SELECT count(*) FROM "Odd" WHERE key LIKE 'partition_id%'""") == 2
     db.execute('UPDATE "Tag" SET weight = 1')
     assert client.get(client.key("Tag", "red"))["weight"] == 1

@@ -240,7 +240,8 @@ import_schema(ImportForeignSchemaStmt *statement, Oid server)
 		is_described = sink->describe_table(open_remote(&import, options), &table);
 		MemoryContextSwitchTo(previous);
 		if (is_described)
-			commands = lappend(commands, table_sql(&import, &table, options));
+			commands =
+				lappend(commands, table_sql(&import, &table, list_concat(options, table.options)));
 		MemoryContextDelete(context);
 	}
 	return commands;

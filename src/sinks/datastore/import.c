@@ -103,10 +103,13 @@ settle(ValueType *type)
 	return is_readable;
 }
 
-static void
+/* Ancestors, or a mix of ids and names, leave the type unreadable.  False if no literal suits it.
+ */
+static bool
 observe_key(ValueType *type, Bytes key)
 {
 	Bytes name = datastore_field(datastore_field(key, KEY_PATH).bytes, PATH_NAME).bytes;
+	StringInfoData literal;
 	Value number;
 
 	if (wire_count_fields(key, KEY_PATH) != 1)
@@ -115,6 +118,8 @@ observe_key(ValueType *type, Bytes key)
 		observe_kind(type, KIND_INT64);
 	else if (!datastore_parse_numeric_name(name, &number)) /* which suits both */
 		observe_kind(type, KIND_TEXT);
+	initStringInfo(&literal);
+	return key_literal_print(key, &literal);
 }
 
 bool
@@ -123,18 +128,18 @@ datastore_describe_table(Destination *destination, TableDesc *table)
 	void *scan = datastore_scan_begin(destination, &(ScanSpec){.limit = IMPORT_SAMPLE_ROWS});
 	ValueType properties = {.kind = KIND_COMPOSITE};
 	Column key = {.name = "id"};
+	bool has_literals = true;
 	Bytes entity;
 
 	for (int i = 0; i < IMPORT_SAMPLE_ROWS && datastore_next_entity(scan, &entity); i++)
 	{
-		observe_key(&key.type, datastore_field(entity, ENTITY_KEY).bytes);
+		has_literals &= observe_key(&key.type, datastore_field(entity, ENTITY_KEY).bytes);
 		observe_entity(&properties, entity);
 	}
 	if (!settle(&key.type))
 	{
-		ereport(WARNING, errmsg("skipping Datastore kind \"%s\"", destination->address),
-				errdetail("Its keys have ancestors, or are a mix of ids and names."));
-		return false;
+		key = (Column){.name = "key", .type.kind = KIND_TEXT};
+		table->options = list_make1(option_make("key_type", has_literals ? "literal" : "urlsafe"));
 	}
 
 	settle(&properties);
