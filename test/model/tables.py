@@ -71,7 +71,10 @@ MODES += [
         (False, ("write_mode", "load")),
     ]
 ]
-MODES += [Mode("bigquery", False, False, (("write_mode", "load"),), has_bucket=False)]
+MODES += [
+    Mode("bigquery", published, False, (("write_mode", "load"),), has_bucket=False)
+    for published in (False, True)
+]
 PARTITIONED_MODES = [
     Mode(service, True, options=(("on_detach", "delete"),))
     for service in ("bigtable", "datastore", "bigquery")

@@ -30,10 +30,14 @@ def is_listening(port):
 
 
 @pytest.fixture(scope="module")
-def ports(tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("emulator")
+
+
+@pytest.fixture(scope="module")
+def ports(folder):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         ports = [each.getsockname()[1] for each in (a, b)]
-    folder = tmp_path_factory.mktemp("emulator")
     command = [os.environ["EMULATOR_PYTHON"], Path(__file__).with_name("serve.py")]
     with subprocess.Popen([*command, *map(str, ports), folder], cwd=folder) as emulator:
         try:
@@ -130,6 +134,33 @@ def test_merge(db, filled):
         db.execute(f"INSERT INTO {table} (id, name) VALUES (4, 'new')")
     assert db.value("SELECT gcsink.wait_for_delivery('bigquery', '20s')")
     assert remote_rows(filled) == db.rows("TABLE twin ORDER BY id")
+
+
+def load_twin(db, server, options=""):
+    """Without the bytes, since the emulator does not decode their base64."""
+    db.execute(f"CREATE FOREIGN TABLE t ({COLUMNS}) SERVER {server}")
+    db.execute(f"ALTER FOREIGN TABLE t OPTIONS (write_mode 'load'{options})")
+    db.execute("UPDATE twin SET raw = NULL; INSERT INTO t TABLE twin")
+    assert db.value("SELECT gcsink.wait_for_delivery(%s, '20s')", [server])
+
+
+def test_a_load_by_direct_upload(db, bq):
+    load_twin(db, "bigquery")
+    assert remote_rows(bq) == db.rows("TABLE twin ORDER BY id")
+
+
+def test_a_load_from_a_bucket(db, bq, folder):
+    """The emulator has no Cloud Storage, so it gets the double's object and job."""
+    double = BigQuery(bq.project, bq.dataset)
+    db.create_server(double, "staged")
+    load_twin(db, "staged", f", gcs_bucket '{bq.project}', create_bucket 'true'")
+    [upload], [job] = map(double.faults().calls, ["objects.insert", "jobs.insert"])
+    path = folder / bq.project / upload["options"]["name"]
+    path.parent.mkdir(parents=True)
+    path.write_text(upload["body"])
+    bq.query(f"CREATE TABLE `{bq.table_id('t')}` ({REMOTE_COLUMNS})")
+    bq.client.create_job(job["body"]["configuration"]).result()
+    assert remote_rows(bq) == db.rows("TABLE twin ORDER BY id")
 
 
 def test_import(db, filled):
