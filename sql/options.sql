@@ -49,13 +49,16 @@ CREATE FOREIGN TABLE inherits (id int) SERVER opt_ds;
 CREATE FOREIGN TABLE overrides (id int) SERVER opt_ds OPTIONS (namespace 'own');
 EXPLAIN (COSTS OFF) SELECT * FROM inherits UNION ALL SELECT * FROM overrides;
 
--- What depends on the columns, or on several objects, is checked when the table is used.
-CREATE FOREIGN TABLE late ("Id" int, v int OPTIONS (column_name 'w'), w int) SERVER opt_bt
-  OPTIONS (key_columns 'Id');
-EXPLAIN SELECT * FROM late;
+-- What depends on the columns, or on several objects, is checked after the statement.
+CREATE FOREIGN TABLE late ("Id" int, v int, w int) SERVER opt_bt OPTIONS (key_columns 'Id');
+CREATE FOREIGN TABLE late ("Id" int, v int, w int) SERVER opt_bt OPTIONS (key_columns '"Id"');
 ALTER FOREIGN TABLE late OPTIONS (SET key_columns '"Id", "Id"');
-EXPLAIN SELECT * FROM late;
-ALTER FOREIGN TABLE late OPTIONS (SET key_columns '"Id"');
+ALTER FOREIGN TABLE late ALTER v OPTIONS (column_name 'w');
+
+-- A restore skips that, and a key or an option of the server may follow.  The first use tells.
+SET check_function_bodies = off;
+ALTER FOREIGN TABLE late ALTER v OPTIONS (column_name 'w');
+RESET check_function_bodies;
 EXPLAIN SELECT * FROM late;
 ALTER FOREIGN TABLE late DROP COLUMN w, OPTIONS (DROP key_columns);
 EXPLAIN SELECT * FROM late;

@@ -66,12 +66,9 @@ SELECT * FROM bad;
 DROP USER MAPPING FOR CURRENT_USER SERVER bq;
 ALTER SERVER bq OPTIONS (DROP endpoint, ADD emulator_host :'host');
 ALTER FOREIGN TABLE bad ADD "ID" int;
-INSERT INTO bad VALUES (1);
-ALTER FOREIGN TABLE bad DROP "ID", ADD "a.b" int, ADD a_b int;
-INSERT INTO bad VALUES (1);
+ALTER FOREIGN TABLE bad ADD "a.b" int, ADD a_b int;
 CREATE TYPE twins AS (x int, "X" int);
-ALTER FOREIGN TABLE bad DROP "a.b", ADD t twins;
-INSERT INTO bad VALUES (1);
+ALTER FOREIGN TABLE bad ADD t twins;
 
 --
 -- Upserts

@@ -40,26 +40,18 @@ RESET ROLE;
 DROP OWNED BY regress_bigtable_user;
 DROP ROLE regress_bigtable_user;
 
--- Faults that show only once the table is used.
+-- Faults of the table as a whole.
 CREATE FOREIGN TABLE bad (id int, a text, b text) SERVER bt;
 INSERT INTO bad VALUES (1);
-ALTER FOREIGN TABLE bad OPTIONS (ADD key_columns 'id', ADD table_name 'no spaces');
-INSERT INTO bad VALUES (1);
-ALTER FOREIGN TABLE bad OPTIONS (DROP table_name, ADD rowkey_delimiter '');
-INSERT INTO bad VALUES (1);
-ALTER FOREIGN TABLE bad OPTIONS (DROP rowkey_delimiter);
+ALTER FOREIGN TABLE bad OPTIONS (ADD key_columns 'id');
+ALTER FOREIGN TABLE bad OPTIONS (ADD table_name 'no spaces');
+ALTER FOREIGN TABLE bad OPTIONS (ADD rowkey_delimiter '');
 ALTER FOREIGN TABLE bad ALTER b OPTIONS (ADD column_name 'cf:a');
-INSERT INTO bad VALUES (1);
-ALTER FOREIGN TABLE bad ALTER b OPTIONS (SET column_name ':b');
-INSERT INTO bad VALUES (1);
-ALTER FOREIGN TABLE bad ALTER b OPTIONS (SET column_name '_gcsink_row');
-INSERT INTO bad VALUES (1);
+ALTER FOREIGN TABLE bad ALTER b OPTIONS (ADD column_name ':b');
+ALTER FOREIGN TABLE bad ALTER b OPTIONS (ADD column_name '_gcsink_row');
 SELECT repeat('q', 16385) AS long_name \gset
-ALTER FOREIGN TABLE bad ALTER b OPTIONS (SET column_name :'long_name');
-INSERT INTO bad VALUES (1);
-ALTER FOREIGN TABLE bad ALTER b OPTIONS (SET column_name 'one:b', ADD column_family 'two');
-INSERT INTO bad VALUES (1);
-ALTER FOREIGN TABLE bad ALTER b OPTIONS (DROP column_name, DROP column_family);
+ALTER FOREIGN TABLE bad ALTER b OPTIONS (ADD column_name :'long_name');
+ALTER FOREIGN TABLE bad ALTER b OPTIONS (ADD column_name 'one:b', ADD column_family 'two');
 ALTER SERVER bt OPTIONS (DROP instance_id);
 INSERT INTO bad VALUES (1);
 ALTER SERVER bt OPTIONS (ADD instance_id ' regress ');

@@ -28,7 +28,12 @@ CREATE FOREIGN TABLE named (key text, "lastName" text, company text)
 INSERT INTO named VALUES
   ('user-100', 'Smith', 'Apple'), ('user-101', 'Jones', 'Google'), ('user-102', 'Miller', 'Microsoft');
 SELECT * FROM entities ORDER BY 2;
-TRUNCATE named;
+
+-- The ancestor in the manual's table of properties.
+ALTER FOREIGN TABLE named OPTIONS (SET ancestor $$key(kind_1, 'stringId', kind_2, 100)$$);
+INSERT INTO named VALUES ('deep');
+SELECT key FROM entities WHERE company IS NULL;
+TRUNCATE entities;
 
 --
 -- Example 3: key literals, and a new property
@@ -114,20 +119,12 @@ ALTER FOREIGN TABLE named OPTIONS (ADD ancestor_columns 'company');
 ALTER FOREIGN TABLE named OPTIONS (ADD index_strategy 'all', ADD indexed_columns 'company');
 ALTER FOREIGN TABLE typed ALTER place OPTIONS (ADD key_kind 'Place');
 ALTER FOREIGN TABLE typed ALTER owner OPTIONS (ADD key_kind '__Owner__');
-
--- These depend on the columns, so they show at first use.
 ALTER FOREIGN TABLE named OPTIONS (SET key_type 'auto');
-TABLE named;
-ALTER FOREIGN TABLE named OPTIONS (SET key_type 'name', ADD ancestor_columns 'Person:lastName');
-TABLE named;
-ALTER FOREIGN TABLE named OPTIONS (SET ancestor_columns 'Person:key');
-TABLE named;
+ALTER FOREIGN TABLE named OPTIONS (ADD ancestor_columns 'Person:lastName');
+ALTER FOREIGN TABLE named OPTIONS (ADD ancestor_columns 'Person:key');
 ALTER FOREIGN TABLE numbered OPTIONS (DROP ancestor, ADD key_type 'literal');
-TABLE numbered;
 ALTER FOREIGN TABLE typed ALTER owner OPTIONS (SET remote_type 'geo_point');
-TABLE typed;
 ALTER FOREIGN TABLE typed ALTER id OPTIONS (ADD key_kind 'Other');
-TABLE typed;
 
 DROP SCHEMA remote_moving_cdap CASCADE;
 DROP SERVER cdap;

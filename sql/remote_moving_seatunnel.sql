@@ -85,11 +85,8 @@ ALTER FOREIGN TABLE user_profile OPTIONS (unmapped_columns 'delete');
 ALTER SERVER seatunnel OPTIONS (rowkey_format 'ordered');
 ALTER SERVER seatunnel OPTIONS (max_age '0');
 ALTER FOREIGN TABLE basic ALTER amount OPTIONS (storage 'text');
-TABLE basic;
 ALTER FOREIGN TABLE events ALTER event_id TYPE bytea;
-TABLE events;
 ALTER FOREIGN TABLE versioned OPTIONS (SET version_column 'nothing');
-TABLE versioned;
 ALTER FOREIGN TABLE raw_events OPTIONS (layout 'gcsink', rowkey_delimiter '');
 
 DROP SCHEMA seatunnel_test CASCADE;

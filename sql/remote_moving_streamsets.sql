@@ -67,19 +67,16 @@ SELECT id, millis = 1704164645123 AS is_given,
   to_timestamp(millis / 1000) BETWEEN pg_postmaster_start_time() - interval '1s' AND now() AS is_recent
   FROM by_field ORDER BY id;
 ALTER FOREIGN TABLE by_field ALTER millis TYPE int;
-INSERT INTO by_field VALUES ('not a long', 'x', 1);
 
 -- Keys that cannot be laid out.
 CREATE FOREIGN TABLE bad (a text, b interval) SERVER streamsets
   OPTIONS (key_columns 'a, b', rowkey_format 'fixed', rowkey_delimiter '#');
 CREATE FOREIGN TABLE bad (a bytea, b interval) SERVER streamsets OPTIONS (key_columns 'a, b');
-INSERT INTO bad VALUES ('ab', '1s');
-ALTER FOREIGN TABLE bad ALTER a OPTIONS (width '3');
+CREATE FOREIGN TABLE bad (a bytea OPTIONS (width '3'), b interval) SERVER streamsets
+  OPTIONS (key_columns 'a, b');
 INSERT INTO bad VALUES ('ab', '1s');
 ALTER FOREIGN TABLE bad OPTIONS (layout 'gcsink', rowkey_format 'ordered');
-INSERT INTO bad VALUES ('ab', '1s');
-ALTER FOREIGN TABLE bad ALTER a OPTIONS (DROP width);
-INSERT INTO bad VALUES ('ab', '1s');
+ALTER FOREIGN TABLE bad OPTIONS (layout 'gcsink', rowkey_format 'ordered'), ALTER a OPTIONS (DROP width);
 
 DROP SCHEMA streamsets_test CASCADE;
 DROP SERVER streamsets;

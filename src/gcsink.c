@@ -10,7 +10,9 @@
 #include "utils/guc.h"
 
 #include "delivery/commit.h"
+#include "delivery/quota.h"
 #include "delivery/worker.h"
+#include "fdw/definition.h"
 #include "fdw/pending.h"
 #include "fdw/status.h"
 #include "guards.h"
@@ -59,6 +61,7 @@ request_shmem(void)
 	if (next_shmem_request_hook != NULL)
 		next_shmem_request_hook();
 	RequestAddinShmemSpace(add_size(jobs_shmem_size(), status_shmem_size()));
+	RequestAddinShmemSpace(quota_shmem_size());
 	RequestNamedLWLockTranche("gcsink", 1);
 }
 
@@ -70,6 +73,7 @@ initialize_shmem(void)
 	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
 	jobs_shmem_init();
 	status_shmem_init();
+	quota_shmem_init();
 	LWLockRelease(AddinShmemInitLock);
 }
 
@@ -88,6 +92,7 @@ _PG_init(void)
 	shmem_startup_hook = initialize_shmem;
 	commit_register_callbacks();
 	guards_register();
+	definition_register_hook();
 	privileges_register_hook();
 	if (!IsBinaryUpgrade)
 		launcher_register();

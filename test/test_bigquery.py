@@ -153,16 +153,14 @@ def test_names(db, bq):
 
     db.execute("""ALTER FOREIGN TABLE t OPTIONS (ADD key_columns '"a b"')""")
     assert db.rows('SELECT * FROM t WHERE "a b" = 1') == [tuple(range(10))]
-    db.execute(f"ALTER FOREIGN TABLE t ALTER t OPTIONS (ADD column_name '{'x' * 301}')")
     with pytest.raises(errors.NameTooLong, match="limit is 300"):
-        db.execute("SELECT * FROM t")
+        db.execute(f"ALTER FOREIGN TABLE t ALTER t OPTIONS (ADD column_name '{'x' * 301}')")
 
 
 def test_key_has_at_most_16_columns(db, bq):
     names = [f"c{n}" for n in range(17)]
-    create_table(db, ", ".join(f"{name} int" for name in names), key_columns=",".join(names))
     with pytest.raises(errors.TooManyColumns, match="the limit is 16"):
-        db.execute(f"INSERT INTO t VALUES {tuple(range(17))}")
+        create_table(db, ", ".join(f"{name} int" for name in names), key_columns=",".join(names))
 
 
 def test_numeric_as(db, bq):
@@ -247,11 +245,11 @@ def test_columns_and_attributes_are_added(db, bq, control, details):
 
     db.execute("ALTER FOREIGN TABLE t ADD v text; ALTER TYPE place ADD ATTRIBUTE zip int")
     assert db.rows("SELECT p::text, v FROM t") == [("(Oslo,)", None)]
-    db.execute("ALTER FOREIGN TABLE t OPTIONS (ADD create_table 'false')")
+    db.execute("ALTER FOREIGN TABLE t OPTIONS (create_table 'false', add_columns 'false')")
     with pytest.raises(errors.FdwColumnNameNotFound, match='no field "zip" for column "p"'):
         db.execute("INSERT INTO t VALUES (2, '(Rome,5)', 'x')")
 
-    db.execute("ALTER FOREIGN TABLE t OPTIONS (DROP create_table)")
+    db.execute("ALTER FOREIGN TABLE t OPTIONS (DROP add_columns)")
     control.add("throttle", "tables.patch", times=6)
     lag = control.add("lag_column", times=4, details=details)
     db.execute("INSERT INTO t VALUES (2, '(Rome,5)', 'x')")

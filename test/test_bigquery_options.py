@@ -2,6 +2,7 @@
 
 import sys
 from datetime import date
+from decimal import Decimal
 
 import psycopg
 import pytest
@@ -41,7 +42,6 @@ def test_partitioning_and_clustering(db, bq):
     for options, words in [
         ({"partition_by": "id"}, "date or timestamp"),
         ({"partition_by": "d", "partition_type": "hour"}, "Hourly"),
-        ({"partition_by": "commit_time"}, "metadata_columns"),
         ({"partition_type": "year"}, 'needs option "partition_by"'),
         ({"cluster_by": "f"}, "FLOAT64"),
         ({"cluster_by": "a, b, c, d, e"}, "at most four"),
@@ -77,6 +77,44 @@ def test_commit_time_partitions_and_staleness_in_a_subscription(db, bq, control)
     }
 
 
+WAYS = {
+    "append": {"write_mode": "append"},
+    "pending": {"write_mode": "append", "stream_type": "pending"},
+    "load": {"write_mode": "load"},
+    "upsert": {"write_mode": "upsert", "key_columns": "id"},
+    "merge": {"write_mode": "merge", "key_columns": "id"},
+}
+
+
+def deliver(db):
+    assert db.value("SELECT gcsink.wait_for_delivery(timeout => '2 min')")
+
+
+def test_commit_time_partitions_need_no_column(db, bq):
+    start = db.value("SELECT now()")
+    for way, options in WAYS.items():
+        create_table(db, "id int, v text", way, partition_by="commit_time", **options)
+        db.execute(f"INSERT INTO {way} VALUES (1, 'a')")
+    db.execute("UPDATE upsert SET v = v; UPDATE merge SET v = v")
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, 'a')")
+    subscription = Subscription(db, bq, "TABLE t", {"partition_by": "commit_time"})
+    deliver(db)
+    for name in [*WAYS, "t"]:
+        assert remote(bq, name).time_partitioning.field == "_gcsink_commit_time"
+        [row] = bq.rows(name)
+        assert start <= row.pop("_gcsink_commit_time") <= db.value("SELECT now()")
+        assert row == {"id": 1, "v": "a"}
+        assert db.rows(f"SELECT * FROM {name}") == [(1, "a")]
+    assert [each["different"] for each in subscription.call("verify")] == [0]
+
+
+def test_an_existing_table_gets_no_commit_time(db, bq):
+    create_remote(bq, "id INT64")
+    create_table(db, "id int", partition_by="commit_time")
+    db.execute("INSERT INTO t VALUES (1)")
+    assert bq.rows("t") == [{"id": 1}]
+
+
 def test_a_scan_is_never_stale(db, bq, control):
     create_table(db, "id int, n int", key_columns="id", max_staleness="15min")
     db.execute("INSERT INTO t VALUES (1, 0), (2, 0)")
@@ -101,6 +139,50 @@ def test_required_columns_are_made_and_relaxed(db, bq):
     assert modes(bq) == {"a": "REQUIRED", "b": "NULLABLE", "c": "NULLABLE", "d": "NULLABLE"}
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_only_a_committed_null_relaxes_a_column(db, bq, control, way):
+    create_remote(
+        bq, "id INT64 NOT NULL, a INT64 NOT NULL, b INT64 NOT NULL, PRIMARY KEY (id) NOT ENFORCED"
+    )
+    create_table(db, "id int, a int, b int", create_table="false", **WAYS[way])
+    db.execute("INSERT INTO t VALUES (1, 1, 1)")
+    db.execute("BEGIN; INSERT INTO t VALUES (2, NULL, NULL); ROLLBACK")
+    with pytest.raises(errors.NotNullViolation):
+        db.execute("INSERT INTO t VALUES (NULL, 2, 2)")
+    if "key_columns" in WAYS[way]:
+        db.execute("INSERT INTO t VALUES (2, 2, 2); DELETE FROM t WHERE id = 2")
+    deliver(db)
+    assert set(modes(bq).values()) == {"REQUIRED"}
+
+    db.execute("INSERT INTO t VALUES (3, 3, NULL)")
+    deliver(db)
+    assert modes(bq) == {"id": "REQUIRED", "a": "REQUIRED", "b": "NULLABLE"}
+    assert sorted(tuple(row.values()) for row in bq.rows("t")) == [(1, 1, 1), (3, 3, None)]
+
+
+def test_a_required_column_that_is_not_declared(db, bq):
+    create_remote(bq, "id INT64, a INT64 NOT NULL")
+    create_table(db, "id int", key_columns="id")
+    with pytest.raises(errors.NotNullViolation, match="relax_columns"):
+        db.execute("DELETE FROM t")
+    db.execute("ALTER FOREIGN TABLE t ADD b int, OPTIONS (relax_columns 'true')")
+    db.execute("BEGIN; INSERT INTO t VALUES (1); ROLLBACK")
+    assert modes(bq)["a"] == "REQUIRED"
+    db.execute("INSERT INTO t VALUES (1, 2)")
+    deliver(db)
+    assert bq.rows("t") == [{"id": 1, "a": None, "b": 2}]
+
+
+def test_a_subscription_widens_a_table_that_it_may_not_create(db, bq):
+    create_remote(bq, "id INT64 NOT NULL, a INT64 NOT NULL, b INT64 NOT NULL, gone INT64 NOT NULL")
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, a int, b int NOT NULL, c int)")
+    subscription = Subscription(db, bq, "TABLE t", {"create_table": False}).wait()
+    db.execute("ALTER TABLE t ALTER b DROP NOT NULL; INSERT INTO t VALUES (1, 2, NULL, 3)")
+    subscription.wait()
+    assert bq.rows("t") == [{"id": 1, "a": 2, "b": None, "gone": None, "c": 3}]
+    assert modes(bq)["a"] == "REQUIRED"
+
+
 def test_unknown_columns_are_refused_or_ignored(db, bq):
     create_remote(bq, "b INT64")
     create_table(db, "a text, b int", add_columns="false")
@@ -116,9 +198,8 @@ def test_names_are_made_classic_or_refused(db, bq):
     create_table(db, '"1 é" int, "a.b" int', "my-t", sanitize_names="strict")
     db.execute('INSERT INTO "my-t" VALUES (1, 2)')
     assert bq.rows("my_t") == [{"_1__": 1, "a_b": 2}]
-    create_table(db, '"a.b" int', sanitize_names="false")
     with pytest.raises(errors.InvalidName, match=r"a\.b"):
-        db.execute("INSERT INTO t VALUES (1)")
+        create_table(db, '"a.b" int', sanitize_names="false")
 
 
 @pytest.mark.parametrize(
@@ -171,9 +252,31 @@ def test_remote_types(db, bq):
             db.execute("INSERT INTO t (c5) VALUES (%s)", [bad])
     with pytest.raises(psycopg.Error, match="invalid value"):
         create_table(db, "a text OPTIONS (remote_type 'RANGE')", "u")
-    create_table(db, "a text OPTIONS (remote_type 'INT64')", "u")
     with pytest.raises(errors.FdwInvalidDataType):
-        db.execute("INSERT INTO u VALUES ('1')")
+        create_table(db, "a text OPTIONS (remote_type 'INT64')", "u")
+
+
+def test_remote_types_with_limits(db, bq):
+    create_table(
+        db,
+        """s text OPTIONS (remote_type 'string (2)'), b bytea OPTIONS (remote_type 'BYTES(1)'),
+           n numeric OPTIONS (remote_type 'NUMERIC( 4, 2 )'),
+           w numeric[] OPTIONS (remote_type 'BIGNUMERIC(38)')""",
+    )
+    db.execute("INSERT INTO t VALUES ('éé', 'a', 99.99, '{7}')")
+    assert [(f.max_length, f.precision, f.scale) for f in remote(bq).schema] == [
+        (2, None, None),
+        (1, None, None),
+        (None, 4, 2),
+        (None, 38, None),
+    ]
+    assert bq.rows("t") == [{"s": "éé", "b": b"a", "n": Decimal("99.99"), "w": [7]}]
+    for name, value in [("s", "abc"), ("b", "ab"), ("n", "100"), ("n", "0.001"), ("w", "{0.5}")]:
+        with pytest.raises(psycopg.DataError, match=f'column "{name}"'):
+            db.execute(f"INSERT INTO t ({name}) VALUES (%s)", [value])
+    for bad in ["STRING(0)", "BYTES(1,1)", "BYTES(1)x", "INT64(1)", "NUMERIC(30)", "NUMERIC(1,2)"]:
+        with pytest.raises(errors.FdwInvalidAttributeValue):
+            create_table(db, f"a text OPTIONS (remote_type '{bad}')", "u")
 
 
 def test_row_restriction_holds_for_every_kind_of_read(db, bq):

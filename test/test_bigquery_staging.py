@@ -131,10 +131,9 @@ def test_every_type_arrives_as_an_append_would_bring_it(db, bq, way):
 
 
 def test_a_load_needs_its_bucket_and_uses_its_folder(db, bq, control):
-    create_table(db, "id int, j jsonb", write_mode="load", gcs_folder="/in/coming/")
-    with pytest.raises(psycopg.Error, match='needs option "gcs_bucket"'):
-        db.execute("INSERT INTO t VALUES (1)")
-    db.execute(f"ALTER FOREIGN TABLE t OPTIONS (gcs_bucket '{bq.project}')")
+    create_table(
+        db, "id int, j jsonb", write_mode="load", gcs_folder="/in/coming/", gcs_bucket=bq.project
+    )
     with pytest.raises(psycopg.Error, match=r"bucket .* does not exist"):
         db.execute("INSERT INTO t VALUES (1)")
     db.execute("ALTER FOREIGN TABLE t OPTIONS (create_bucket 'true')")
@@ -243,6 +242,34 @@ def test_a_stage_has_no_more_objects_than_a_job_may_name(db, bq, control):
     assert db.value("SELECT gcsink.wait_for_delivery('bigquery', '10 min')")
     assert column(bq) == list(range(1, 10002))
     assert len(control.calls("jobs.insert")) == 2
+
+
+@pytest.mark.soak
+def test_loads_keep_within_the_daily_quota(db, bq, control):
+    create_table(db, "id int", **options_of("upload", bq))
+    start = db.cluster.log_position()
+    jobs = 0
+    while "daily quota" not in db.cluster.log(start):
+        jobs += 1
+        assert jobs < 300
+        db.execute("INSERT INTO t VALUES (%s)", [jobs])
+        while "daily quota" not in db.cluster.log(start) and not db.value(
+            "SELECT gcsink.wait_for_delivery('bigquery', '1s')"
+        ):
+            pass
+    assert jobs > 240
+    assert len(control.calls("jobs.upload")) == jobs - 1
+    deliver(db)
+    assert column(bq) == list(range(1, jobs + 1))
+
+
+@pytest.mark.soak
+def test_a_load_begins_after_its_interval(db, bq):
+    create_table(db, "id int", write_mode="load", load_interval="60s")
+    create_table(db, "id int", "later", write_mode="load", load_interval="1h")
+    db.execute("INSERT INTO later VALUES (1); INSERT INTO t VALUES (1)")
+    wait_until(lambda: column(bq) == [1], 110)
+    assert bq.rows("later") == []
 
 
 def test_rows_left_in_a_staging_table_are_not_merged_again(db, bq):

@@ -348,11 +348,10 @@ def test_max_age_joins_the_rule_of_new_families(db, bigtable, create):
 
 
 def test_a_version_unit_needs_a_version_column_unless_it_is_a_default(db, bigtable, create):
-    create("id int, v text", version_unit="ms")
     with pytest.raises(psycopg.Error, match='needs option "version_column"'):
-        db.execute("INSERT INTO t VALUES (1, 'a')")
-    db.execute("ALTER FOREIGN TABLE t OPTIONS (DROP version_unit)")
+        create("id int, v text", version_unit="ms")
     db.execute("ALTER SERVER bigtable OPTIONS (version_unit 'ms')")
+    create("id int, v text")
     db.execute("INSERT INTO t VALUES (1, 'a')")
     assert bigtable.rows("t")[b"1"] == {"cf:v": b"a"}
 

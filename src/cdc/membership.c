@@ -265,6 +265,10 @@ check_member(void *argument)
 					  destination->address),
 			errhint(
 				"Set option \"table_name\" to a new table with gcsink.set_table_options(), or undo the change."));
+	if (member->strictly && (moved || !attached))
+		destination_check_definition(
+			destination,
+			subscription_options(subscription, member->connection->sink, member->relation));
 	if (moved && attached)
 		membership_restart(subscription, member->relation, NULL, false);
 

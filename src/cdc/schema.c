@@ -6,7 +6,8 @@
  * check, a step at a time.  Each step may be repeated, and is recorded before the next.
  *
  * Some services keep a list of columns, and are asked to change it.  In the others a column is
- * only a name in each row, which is cleared by copying the table again with a NULL for it.
+ * only a name in each row, which is cleared by copying the table again with a NULL for it.  A
+ * copy also converts values whose stored form has changed.
  */
 #include "postgres.h"
 
@@ -125,6 +126,9 @@ retire_names(SchemaChange *change)
 		const Column *wanted = wanted_column(change, held);
 		bool is_taken = is_in_the_way(change, held, strcmp);
 
+		if (wanted != NULL && !is_key(change, wanted) &&
+			options_changed_form(change->destination->sink, held->options, wanted->options) != NULL)
+			change->needs_copy = true;
 		if (held->number == COLUMN_RETIRED && (is_taken || state->copies == NIL))
 			change->held = foreach_delete_current(change->held, cell);
 		else if (held->number == COLUMN_RETIRED)

@@ -16,6 +16,7 @@
 
 #include "crash_point.h"
 #include "delivery/batch.h"
+#include "delivery/quota.h"
 #include "delivery/worker.h"
 #include "transport/backoff.h"
 
@@ -213,6 +214,11 @@ stage_finish_batch(Writer *writer, Batch *batch, TimestampTz now)
 
 	if (stage->has_stream)
 	{
+		const Destination *destination = batch->layout->destination;
+
+		if (stage->plan.len == 0 && destination->daily_stages > 0 &&
+			!quota_take(destination, now, &batch->retry_at))
+			return false;
 		if (stage->plan.len == 0)
 			seal(writer, batch);
 		else if (now < batch->retry_at)

@@ -55,6 +55,7 @@ target_create(Connection *connection, Oid role, Oid relation, TableDesc *table)
 	target->table = table;
 	target->description = table_encode(table);
 	target->destination = destination_open(connection, table);
+	target->destination->for_statement = true;
 	target->id = destination_id(connection->server_name, target->destination->address);
 	return target;
 }
@@ -79,9 +80,16 @@ add_hidden_key(TableDesc *table, List *options, const Sink *sink)
 Target *
 target_open(Relation relation, Oid role)
 {
-	ForeignTable *foreign = GetForeignTable(RelationGetRelid(relation));
+	Oid server = GetForeignServerIdByRelId(RelationGetRelid(relation));
 	Oid user = OidIsValid(role) ? role : GetUserId();
-	Connection *connection = connection_lookup(foreign->serverid, user);
+
+	return target_open_through(connection_lookup(server, user), relation, user);
+}
+
+Target *
+target_open_through(Connection *connection, Relation relation, Oid role)
+{
+	ForeignTable *foreign = GetForeignTable(RelationGetRelid(relation));
 	Codec **codecs;
 	TableDesc *table = table_describe(relation, NULL, &codecs);
 	Target *target;
@@ -92,7 +100,7 @@ target_open(Relation relation, Oid role)
 	if (connection->sink->allocates_keys != NULL)
 		add_hidden_key(table, target_options(foreign->relid), connection->sink);
 	table_apply_options(table, connection, options_normalize(connection->sink, foreign->options));
-	target = target_create(connection, user, foreign->relid, table);
+	target = target_create(connection, role, foreign->relid, table);
 	target->codecs = codecs;
 	return target;
 }

@@ -34,6 +34,7 @@ extern bool target_allows(Oid relation, const char *option);
 
 /* A role of InvalidOid is the current user.  Calls no service. */
 extern Target *target_open(Relation relation, Oid role);
+extern Target *target_open_through(Connection *connection, Relation relation, Oid role);
 
 /* From a description that has been through table_apply_options().  It has no codecs. */
 extern Target *target_create(Connection *connection, Oid role, Oid relation, TableDesc *table);

@@ -53,8 +53,8 @@ sink_require(const ForeignServer *server)
 	return sink;
 }
 
-Connection *
-connection_lookup(Oid server_id, Oid role)
+static Connection *
+read_server(Oid server_id)
 {
 	ForeignServer *server = GetForeignServer(server_id);
 	Connection *connection = palloc0(sizeof(Connection));
@@ -63,6 +63,25 @@ connection_lookup(Oid server_id, Oid role)
 	connection->server_name = server->servername;
 	connection->server_id = server_id;
 	connection->options = options_normalize(connection->sink, server->options);
+	return connection;
+}
+
+Connection *
+connection_draft(Oid server_id)
+{
+	Connection *connection = read_server(server_id);
+
+	connection->options =
+		lappend(options_filter_connection(connection->sink, connection->options, false),
+				option_make("project_id", "unknown"));
+	return connection;
+}
+
+Connection *
+connection_lookup(Oid server_id, Oid role)
+{
+	Connection *connection = read_server(server_id);
+
 	if (option_text(connection->options, "emulator_host", NULL) == NULL)
 		connection->credentials = lookup_credentials(connection, role);
 	return connection;
@@ -136,10 +155,28 @@ check_needed_options(const TableDesc *table, const Connection *connection)
 
 		if (value != NULL && option_text(table->options, spec->needs, NULL) == NULL &&
 			!option_is(connection->options, spec->name, value))
-			ereport(ERROR, errcode(ERRCODE_FDW_OPTION_NAME_NOT_FOUND),
+			ereport(ERROR, errcode(ERRCODE_FDW_INVALID_ATTRIBUTE_VALUE),
 					errmsg("option \"%s\" of table \"%s\" needs option \"%s\"", spec->name,
 						   table->name, spec->needs),
 					errhint("Set it, or drop \"%s\".", spec->name));
+	}
+}
+
+/* So that a record of a column alone says how its values were stored. */
+static void
+hand_down_forms(TableDesc *table, const Sink *sink)
+{
+	for (const OptionSpec *spec = sink->options; spec->name != NULL; spec++)
+	{
+		const char *value = spec->gives_form ? option_text(table->options, spec->name, NULL) : NULL;
+
+		for (int i = 0; value != NULL && i < table->column_count; i++)
+		{
+			List **own = &table->columns[i].options;
+
+			if (option_text(*own, spec->name, NULL) == NULL)
+				*own = lappend(list_copy(*own), option_make(spec->name, value));
+		}
 	}
 }
 
@@ -159,6 +196,7 @@ table_apply_options(TableDesc *table, const Connection *connection, List *option
 	}
 	table->options = options;
 	check_needed_options(table, connection);
+	hand_down_forms(table, connection->sink);
 
 	key_columns = option_column_list(options, "key_columns");
 	if (key_columns != NIL)
@@ -233,6 +271,13 @@ destination_open(const Connection *connection, const TableDesc *table)
 	destination->batch_rows =
 		Min(destination->batch_rows, option_integer(options, "batch_size", PG_INT32_MAX));
 	return destination;
+}
+
+void
+destination_check_definition(const Destination *destination, List *own_options)
+{
+	if (destination->sink->check_definition != NULL)
+		destination->sink->check_definition(destination, own_options);
 }
 
 Bytes

@@ -31,6 +31,9 @@ typedef struct Connection
 /* Reads the catalogs.  Raises if the role lacks a user mapping that it needs. */
 extern Connection *connection_lookup(Oid server_id, Oid role);
 
+/* Only for checking a table's definition: it has no credentials, and may name no real project. */
+extern Connection *connection_draft(Oid server_id);
+
 /* Would calls through the two go to the same place, as the same principal? */
 extern bool connection_equal(const Connection *a, const Connection *b);
 
@@ -42,6 +45,8 @@ extern void table_apply_options(TableDesc *table, const Connection *connection, 
 
 /* The table must have been through table_apply_options().  Uses the current memory context. */
 extern Destination *destination_open(const Connection *connection, const TableDesc *table);
+
+extern void destination_check_definition(const Destination *destination, List *own_options);
 
 /* Sink.prepare and Sink.learn.  Returns the facts, for a later destination_learn(). */
 extern Bytes destination_prepare(Destination *destination);

@@ -163,24 +163,9 @@ options_normalize(const Sink *sink, List *options)
 	return result;
 }
 
-List *
-options_filter_connection(const Sink *sink, List *options, bool connection)
-{
-	List *result = NIL;
-	ListCell *cell;
-
-	foreach (cell, options)
-	{
-		const OptionSpec *spec = find_spec(sink, lfirst_node(DefElem, cell)->defname);
-
-		if ((spec != NULL && spec->connection) == connection)
-			result = lappend(result, lfirst(cell));
-	}
-	return result;
-}
-
-List *
-options_filter_scope(const Sink *sink, List *options, OptionScope scope)
+/* The first of each name, if it has one of those scopes and is, or is not, a connection option. */
+static List *
+filter(const Sink *sink, List *options, int scopes, bool connection)
 {
 	List *result = NIL;
 	ListCell *cell;
@@ -190,10 +175,35 @@ options_filter_scope(const Sink *sink, List *options, OptionScope scope)
 		const char *name = lfirst_node(DefElem, cell)->defname;
 		const OptionSpec *spec = find_spec(sink, name);
 
-		if (spec != NULL && (spec->scopes & scope) && option_text(result, name, NULL) == NULL)
+		if (spec != NULL && (spec->scopes & scopes) && spec->connection == connection &&
+			option_text(result, name, NULL) == NULL)
 			result = lappend(result, lfirst(cell));
 	}
 	return result;
+}
+
+List *
+options_filter_connection(const Sink *sink, List *options, bool connection)
+{
+	return filter(sink, options, SCOPE_SERVER, connection);
+}
+
+List *
+options_filter_scope(const Sink *sink, List *options, OptionScope scope)
+{
+	return filter(sink, options, scope, false);
+}
+
+const char *
+options_changed_form(const Sink *sink, List *before, List *after)
+{
+	for (const OptionSpec *spec = sink->options; spec->name != NULL; spec++)
+	{
+		if (spec->gives_form && strcmp(option_text(before, spec->name, spec->choices[0]),
+									   option_text(after, spec->name, spec->choices[0])) != 0)
+			return spec->name;
+	}
+	return NULL;
 }
 
 bool

@@ -57,6 +57,9 @@ typedef struct OptionSpec
 
 	bool forbids_writes; /* a table that has it can only be read */
 
+	/* OPTION_CHOICE, with the default first: it says in what form a column's values are stored. */
+	bool gives_form;
+
 	/* Another option, without which it means nothing.  A server's default may go unused. */
 	const char *needs;
 
@@ -78,13 +81,16 @@ extern List *options_validate_plain(const OptionSpec *specs, List *options);
 /* A copy with names in lower case, and without spaces that mean nothing. */
 extern List *options_normalize(const struct Sink *sink, List *options);
 
-/* Those that are, or are not, connection options. */
+/* Those of a server that are, or are not, connection options. */
 extern List *options_filter_connection(const struct Sink *sink, List *options, bool connection);
 
-/* Those that may be given in that scope, each name once. */
+/* Those that may be given in that scope, each name once, and no connection options. */
 extern List *options_filter_scope(const struct Sink *sink, List *options, OptionScope scope);
 
 extern bool options_forbid_writes(const struct Sink *sink, List *options);
+
+/* The name of an option for which two columns store their values differently, or NULL. */
+extern const char *options_changed_form(const struct Sink *sink, List *before, List *after);
 
 extern DefElem *option_make(const char *name, const char *value);
 

@@ -66,6 +66,9 @@ typedef struct Destination
 	/* Sink.prepare must report a missing table, since a new one would lack the earlier rows. */
 	bool must_exist;
 
+	/* It serves a statement on a foreign table, which loses nothing by being refused. */
+	bool for_statement;
+
 	/* Set by Sink.open. */
 	const char *address; /* the remote table's full name, in the server encoding */
 	WriteMode mode;
@@ -104,6 +107,9 @@ typedef struct Destination
 
 	/* If positive, a stage also ends at about so many requests. */
 	int stage_requests;
+
+	/* If positive, no more stages than this are published in a day, whoever waits for them. */
+	int daily_stages;
 } Destination;
 
 /* Orders changes, and is the same when one is replayed.  Compared member by member. */
@@ -228,6 +234,12 @@ struct Sink
 	void (*open)(Destination *destination);
 
 	/*
+	 * When a table is defined: raises if options that only Sink.prepare reads do not suit it.  It
+	 * is given the options that are not the server's defaults.  Calls nobody, and may be NULL.
+	 */
+	void (*check_definition)(const Destination *destination, List *own_options);
+
+	/*
 	 * Makes sure that the remote table can take these rows.  If may_create, it creates what is
 	 * missing, with a NOTICE; it adds missing columns where that is how the service works.  Raises
 	 * on failure.  Returns what Sink.learn needs to know, which is stored for later releases too.
@@ -267,9 +279,10 @@ struct Sink
 						  Refusal *refusal);
 
 	/*
-	 * Neither waits for the service.  Many requests are in flight at once, and are polled oldest
-	 * first after each rpc_wait() and at least every 100 ms.  Each ends within the endpoint's
-	 * timeout or a small multiple of it; with WRITE_UNFENCED that timeout is the call's deadline.
+	 * As a rule, neither waits for the service.  Many requests are in flight at once, and are
+	 * polled oldest first after each rpc_wait() and at least every 100 ms.  Each ends within the
+	 * endpoint's timeout or a small multiple of it; with WRITE_UNFENCED that timeout is the call's
+	 * deadline.
 	 */
 	void (*send)(Destination *destination, Request *request);
 	bool (*poll)(Destination *destination, Request *request);
@@ -312,7 +325,7 @@ struct Sink
 	/*
 	 * For IMPORT FOREIGN SCHEMA, whose remote schema is the value of schema_option.  The
 	 * destination's own columns mean nothing.  Listing gives UTF-8 names.  Describing sets the
-	 * columns and the key, or warns and returns false.
+	 * columns, the key and any further options, or warns and returns false.
 	 */
 	const char *schema_option;
 	List *(*list_tables)(Destination *destination);

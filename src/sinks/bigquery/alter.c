@@ -6,19 +6,6 @@
 
 #include "sinks/bigquery/query.h"
 
-static bool
-lists_name(const json_t *names, const char *name)
-{
-	for (size_t i = 0; i < json_array_size(names); i++)
-	{
-		const char *listed = json_string_value(json_array_get(names, i));
-
-		if (listed != NULL && pg_strcasecmp(listed, name) == 0)
-			return true;
-	}
-	return false;
-}
-
 /* Is it part of the primary key, the clustering or the partitioning? */
 static bool
 is_fixed(const RemoteTable *table, const char *name)
@@ -29,8 +16,8 @@ is_fixed(const RemoteTable *table, const char *name)
 		json_member_text(json_object_get(table->resource, "rangePartitioning"), "field");
 
 	return bq_in_primary_key(table, name) ||
-		   lists_name(json_object_get(json_object_get(table->resource, "clustering"), "fields"),
-					  name) ||
+		   bq_lists_name(json_object_get(json_object_get(table->resource, "clustering"), "fields"),
+						 name) ||
 		   (by_time != NULL && pg_strcasecmp(by_time, name) == 0) ||
 		   (by_range != NULL && pg_strcasecmp(by_range, name) == 0);
 }

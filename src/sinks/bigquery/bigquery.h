@@ -13,6 +13,8 @@
 
 #define BQ_MAX_CLUSTERING_COLUMNS 4
 
+#define BQ_COMMIT_TIME "_gcsink_commit_time"
+
 /* A pending stream must be committed within a day, even after an outage. */
 #define BQ_MAX_STAGE_MS (4 * 3600 * 1000)
 
@@ -44,11 +46,16 @@ typedef struct BigQuery
 	bool clamps_floats;
 	const char *restriction; /* on the rows that are read, or NULL */
 	Field natural;			 /* a record of the columns, as gcsink would create them */
+	Field written;			 /* the same, and then BQ_COMMIT_TIME if gcsink fills that in itself */
 
 	/* Set by Sink.learn. */
 	Bytes facts;
-	Binding *columns;
+	Binding *columns; /* for the fields of "written" */
 	Bytes writer_schema;
+
+	/* REQUIRED columns that may be made NULLABLE, and those in which a row has had a NULL. */
+	Bitmapset *relaxable;
+	Bitmapset *to_relax;
 
 	Spool *spool;	/* the rows that wait for a direct upload, or NULL */
 	int mismatches; /* connections in a row on which the service disowned the table or columns */
@@ -88,6 +95,7 @@ extern char *bq_base_url(const char *name, const char *value, const char *scheme
 extern int bq_option_seconds(List *options, const char *name);
 
 /* create.c */
+extern Field bq_written_columns(const Destination *destination);
 extern void bq_declare_layout(const Destination *destination, json_t *resource);
 extern void bq_set_staleness(const Destination *destination, const char *location, int seconds);
 
@@ -105,8 +113,10 @@ extern json_t *bq_new_table(TableName name, const char *label, json_t *fields);
 extern Method bq_method_for(const Destination *destination, const RemoteTable *table);
 extern bool bq_fetch_named(const Destination *destination, TableName name, RemoteTable *table);
 extern bool bq_fetch_table(const Destination *destination, RemoteTable *table);
+extern bool bq_lists_name(const json_t *names, const char *name);
 extern bool bq_in_primary_key(const RemoteTable *table, const char *name);
 extern const char *bq_erased_field(const Destination *destination, const RemoteTable *table);
+extern void bq_relax(Destination *destination);
 extern Bytes bq_prepare(Destination *destination, bool may_create);
 
 /* alter.c */

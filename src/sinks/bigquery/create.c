@@ -15,14 +15,10 @@ named_field(const Destination *destination, const char *option, const char *name
 	int column = table_find_column(destination->table, name);
 
 	if (column < 0)
-		ereport(
-			ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
-			errmsg("column \"%s\" in option \"%s\" is not a column of table \"%s\"", name, option,
-				   destination->table->name),
-			strcmp(name, "_gcsink_commit_time") == 0
-				? errhint(
-					  "Put commit_time in a subscription's \"metadata_columns\", or use ingestion_time.")
-				: errhint("As in SQL, a name with capitals needs double quotes."));
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+				errmsg("column \"%s\" in option \"%s\" is not a column of table \"%s\"", name,
+					   option, destination->table->name),
+				errhint("As in SQL, a name with capitals needs double quotes."));
 	return &bigquery->natural.fields[column];
 }
 
@@ -37,18 +33,43 @@ report_unsuitable(const Field *field, const char *option, const char *hint)
 			errhint("%s", hint));
 }
 
-/* NULL for the time of ingestion.  A column of either special name is taken for itself. */
+/* A column of that name is taken for itself. */
+static bool
+partitions_by_time(const Destination *destination, const char *time)
+{
+	List *by = option_column_list(destination->options, "partition_by");
+
+	return by != NIL && strcmp(linitial(by), time) == 0 &&
+		   table_find_column(destination->table, time) < 0;
+}
+
+Field
+bq_written_columns(const Destination *destination)
+{
+	const Field *natural = &((const BigQuery *) destination->state)->natural;
+	Field record = *natural;
+
+	if (!partitions_by_time(destination, "commit_time") ||
+		bq_find_field(natural, BQ_COMMIT_TIME) != NULL)
+		return record;
+	record.fields = memcpy(palloc(sizeof(Field) * (natural->field_count + 1)), natural->fields,
+						   sizeof(Field) * natural->field_count);
+	record.fields[record.field_count++] = (Field){BQ_COMMIT_TIME, FIELD_TIMESTAMP};
+	return record;
+}
+
+/* NULL for the time of ingestion. */
 static const char *
 partition_field(const Destination *destination, const char *name)
 {
-	bool is_column = table_find_column(destination->table, name) >= 0;
+	const BigQuery *bigquery = destination->state;
 	const Field *field;
 
-	if (!is_column && strcmp(name, "ingestion_time") == 0)
+	if (partitions_by_time(destination, "ingestion_time"))
 		return NULL;
-	if (!is_column && strcmp(name, "commit_time") == 0)
-		name = "_gcsink_commit_time";
-	field = named_field(destination, "partition_by", name);
+	field = partitions_by_time(destination, "commit_time")
+				? bq_find_field(&bigquery->written, BQ_COMMIT_TIME)
+				: named_field(destination, "partition_by", name);
 	if (field->repeated || !bq_type_is_moment(field->type))
 		report_unsuitable(field, "partition_by", "Choose a date or timestamp column.");
 	if (field->type == FIELD_DATE && option_is(destination->options, "partition_type", "hour"))
@@ -66,7 +87,7 @@ declare_partitioning(const Destination *destination, json_t *resource)
 
 	if (by == NIL &&
 		(expiration > 0 || option_text(destination->options, "partition_type", NULL) != NULL))
-		ereport(ERROR, errcode(ERRCODE_FDW_OPTION_NAME_NOT_FOUND),
+		ereport(ERROR, errcode(ERRCODE_FDW_INVALID_ATTRIBUTE_VALUE),
 				errmsg("option \"%s\" of table \"%s\" needs option \"partition_by\"",
 					   expiration > 0 ? "partition_expiration" : "partition_type",
 					   destination->table->name),

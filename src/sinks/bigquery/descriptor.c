@@ -2,8 +2,8 @@
  * descriptor.c
  *	  Binding the columns for writing, and telling the Write API how rows are encoded.
  *
- * A field's number is its column's position, from 1.  For a keyed write, the kind of change and
- * its sequence number follow.
+ * A field's number is its column's position, from 1.  The commit time may follow, and for a keyed
+ * write the kind of change and its sequence number.
  */
 #include "postgres.h"
 
@@ -113,6 +113,35 @@ describe_message(const char *name, const Binding *bindings, int count)
 	return message;
 }
 
+/* A table that was not created with the column goes without it. */
+static Binding
+bind_commit_time(const Field *remote)
+{
+	const Field *field = bq_find_field(remote, BQ_COMMIT_TIME);
+
+	return (Binding){field != NULL && field->type == FIELD_TIMESTAMP && !field->repeated ? field
+																						 : NULL};
+}
+
+/* Has the encoder take a NULL in each REQUIRED column that may be relaxed, and returns those. */
+static Bitmapset *
+admit_nulls(const Destination *destination, Binding *columns, const json_t *primary_key)
+{
+	Bitmapset *relaxable = NULL;
+
+	for (int i = 0; i < destination->table->column_count; i++)
+	{
+		Field *field = unconstify(Field *, columns[i].field);
+
+		if (field == NULL || !field->required || destination->table->columns[i].not_null ||
+			table_is_key_column(destination->table, i) || bq_lists_name(primary_key, field->name))
+			continue;
+		field->required = false;
+		relaxable = bms_add_member(relaxable, i);
+	}
+	return relaxable;
+}
+
 void
 bq_learn(Destination *destination, Bytes facts)
 {
@@ -121,7 +150,7 @@ bq_learn(Destination *destination, Bytes facts)
 	Field remote = bq_record_from_json(learnt);
 	bool merges = json_is_true(json_object_get(learnt, "merge"));
 	int count = destination->table->column_count;
-	Binding *columns = palloc(sizeof(Binding) * (count + lengthof(change_fields)));
+	Binding *columns = palloc(sizeof(Binding) * (count + 1 + lengthof(change_fields)));
 	StorageType(ProtoSchema) schema = STORAGE(PROTO_SCHEMA__INIT);
 
 	if (destination->mode == WRITE_STAMPED)
@@ -130,6 +159,11 @@ bq_learn(Destination *destination, Bytes facts)
 		columns[i] =
 			bq_bind(destination, i, bq_find_field(&remote, bigquery->natural.fields[i].name),
 					FOR_WRITING, false);
+	if (option_bool(destination->options, "relax_columns", true))
+		bigquery->relaxable =
+			admit_nulls(destination, columns, json_object_get(learnt, "primary_key"));
+	if (count < bigquery->written.field_count)
+		columns[count++] = bind_commit_time(&remote);
 	for (size_t i = 0; destination->mode == WRITE_STAMPED && i < lengthof(change_fields); i++)
 		columns[count++] = (Binding){.field = merges ? &staging_fields[i] : &change_fields[i]};
 

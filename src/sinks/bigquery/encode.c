@@ -383,6 +383,20 @@ encode_change_fields(StringInfo out, uint32 number, const Change *change, bool p
 	wire_write_bytes(out, number + 1, bytes_make(text, to - text));
 }
 
+static void
+note_nulls(const Destination *destination, const Value *row)
+{
+	BigQuery *bigquery = destination->state;
+	MemoryContext previous = MemoryContextSwitchTo(destination->context);
+
+	for (int i = -1; (i = bms_next_member(bigquery->relaxable, i)) >= 0;)
+	{
+		if (row[i].form == VALUE_NULL)
+			bigquery->to_relax = bms_add_member(bigquery->to_relax, i);
+	}
+	MemoryContextSwitchTo(previous);
+}
+
 bool
 bq_encode_change(Destination *destination, const Change *change, StringInfo out, Refusal *refusal)
 {
@@ -411,8 +425,13 @@ bq_encode_change(Destination *destination, const Change *change, StringInfo out,
 	}
 	if (unlikely(out->len - start > MAX_ROW_BYTES))
 		return refuse_size(refusal, -1, out->len - start);
+	if (unlikely(bigquery->relaxable != NULL) && !change->is_delete)
+		note_nulls(destination, change->row);
+	if (unlikely(bigquery->written.field_count > table->column_count) &&
+		bigquery->columns[table->column_count].field != NULL)
+		wire_write_varint(out, table->column_count + 1, change->stamp.time + UNIX_EPOCH_MICROS);
 	if (destination->mode == WRITE_STAMPED)
-		encode_change_fields(out, table->column_count + 1, change,
+		encode_change_fields(out, bigquery->written.field_count + 1, change,
 							 bigquery->method == METHOD_MERGE);
 	wire_end(out, start);
 	return true;

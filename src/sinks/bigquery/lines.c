@@ -130,7 +130,7 @@ bq_rows_as_lines(const Destination *destination, Bytes rows)
 	initStringInfo(&lines);
 	while (wire_read_field(&rows, &row))
 	{
-		append_record(&lines, bigquery->columns, destination->table->column_count, row.bytes);
+		append_record(&lines, bigquery->columns, bigquery->written.field_count, row.bytes);
 		appendStringInfoChar(&lines, '\n');
 	}
 	return bytes_of_buffer(&lines);

@@ -24,20 +24,27 @@ own_bucket(const Destination *destination)
 }
 
 void
+bq_load_check_options(const Destination *destination)
+{
+	if (own_bucket(destination) == NULL &&
+		(option_text(destination->options, "gcs_folder", NULL) != NULL ||
+		 option_bool(destination->options, "create_bucket", false)))
+		ereport(
+			ERROR, errcode(ERRCODE_FDW_INVALID_ATTRIBUTE_VALUE),
+			errmsg("write mode \"load\" of table \"%s\" needs option \"gcs_bucket\"",
+				   destination->table->name),
+			errhint(
+				"Set it, or drop \"gcs_folder\" and \"create_bucket\" to upload the rows directly."));
+}
+
+void
 bq_load_prepare(const Destination *destination, const RemoteTable *table)
 {
 	const BigQuery *bigquery = destination->state;
 	const char *bucket = own_bucket(destination);
 	Status status;
 
-	if (bucket == NULL && (option_text(destination->options, "gcs_folder", NULL) != NULL ||
-						   option_bool(destination->options, "create_bucket", false)))
-		ereport(
-			ERROR, errcode(ERRCODE_FDW_OPTION_NAME_NOT_FOUND),
-			errmsg("write mode \"load\" of table \"%s\" needs option \"gcs_bucket\"",
-				   destination->table->name),
-			errhint(
-				"Set it, or drop \"gcs_folder\" and \"create_bucket\" to upload the rows directly."));
+	bq_load_check_options(destination);
 	if (bucket == NULL ||
 		http_json(&bigquery->storage, "GET", bucket_url(bucket), NULL, &status) != NULL)
 		return;

@@ -67,7 +67,7 @@ for_columns(const Destination *destination, bool key_only, const char *pattern,
 	StringInfoData sql;
 
 	initStringInfo(&sql);
-	for (int i = 0; i < destination->table->column_count; i++)
+	for (int i = 0; i < bigquery->written.field_count; i++)
 	{
 		const Binding *column = &bigquery->columns[i];
 
@@ -98,7 +98,7 @@ reinsertion_clause(const Destination *destination, const RemoteTable *table,
 	{
 		const char *name = table->columns.fields[i].name;
 
-		if (bq_find_field(&bigquery->natural, name) == NULL)
+		if (bq_find_field(&bigquery->written, name) == NULL)
 			appendStringInfo(&resets, ", %s = DEFAULT", bq_quote_name(name));
 	}
 	if (resets.len == 0)
@@ -111,12 +111,12 @@ void
 bq_merge_plan(const Destination *destination, const RemoteTable *table, json_t *plan)
 {
 	const char *staging = bq_quote_table(staging_name(destination));
-	const char *key = for_columns(destination, true, "c.?", ", ");
+	const char *key = for_columns(destination, true, "_c.?", ", ");
 	const char *assignments = for_columns(destination, false, "? = _s.?", ", ");
 	const char *last_changes = psprintf(
-		"SELECT c.*, LOGICAL_OR(c." BQ_MERGE_CHANGE " = 'DELETE') OVER (PARTITION BY %s)"
-		" AS _gcsink_was_deleted FROM %s AS c WHERE TRUE"
-		" QUALIFY ROW_NUMBER() OVER (PARTITION BY %s ORDER BY c." BQ_MERGE_SEQUENCE " DESC) = 1",
+		"SELECT _c.*, LOGICAL_OR(_c." BQ_MERGE_CHANGE " = 'DELETE') OVER (PARTITION BY %s)"
+		" AS _gcsink_was_deleted FROM %s AS _c WHERE TRUE"
+		" QUALIFY ROW_NUMBER() OVER (PARTITION BY %s ORDER BY _c." BQ_MERGE_SEQUENCE " DESC) = 1",
 		key, staging, key);
 	const char *merge = psprintf(
 		"MERGE %s AS _t USING (%s) AS _s ON %s"

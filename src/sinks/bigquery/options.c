@@ -129,7 +129,7 @@ check_remote_type(const char *name, const char *value)
 	if (bq_parse_type(value).type == FIELD_UNKNOWN)
 		option_invalid(
 			name, value,
-			"Give a BigQuery type without a length or precision, such as STRING, INT64, GEOGRAPHY or RANGE<DATE>.");
+			"Give a BigQuery type, such as INT64, STRING(20), NUMERIC(9, 2), GEOGRAPHY or RANGE<DATE>.");
 }
 
 #define CHOICES(...) \

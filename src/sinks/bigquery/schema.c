@@ -238,6 +238,9 @@ apply_remote_type(const Destination *destination, int position, Field *field)
 				errhint("Change or drop its option \"remote_type\"."));
 	field->type = chosen.type;
 	field->element = chosen.element;
+	field->max_length = chosen.max_length;
+	field->precision = chosen.precision;
+	field->scale = chosen.scale;
 }
 
 Field
@@ -277,11 +280,30 @@ type_from_name(const char *name)
 	return FIELD_UNKNOWN;
 }
 
+/* As in STRING(10) and NUMERIC(9, 2).  scale is empty if there is none. */
+static Field
+limited_type(FieldType type, const char *size, const char *scale)
+{
+	bool big = type == FIELD_BIGNUMERIC;
+	int64 limit = strtoll(size, NULL, 10);
+	int places = (int) strtol(scale, NULL, 10);
+
+	if ((type == FIELD_STRING || type == FIELD_BYTES) && limit > 0 && *scale == '\0')
+		return (Field){.type = type, .max_length = limit};
+	if ((big || type == FIELD_NUMERIC) && places <= (big ? BIGNUMERIC_SCALE : NUMERIC_SCALE) &&
+		limit >= Max(1, places) &&
+		limit - places <= (big ? BIGNUMERIC_INTEGER_DIGITS - 1 : NUMERIC_INTEGER_DIGITS))
+		return (Field){.type = type, .precision = (int) limit, .scale = places};
+	return (Field){0};
+}
+
 Field
 bq_parse_type(const char *text)
 {
 	char name[16];
 	char element[16];
+	char size[19];
+	char scale[3];
 	int end = 0;
 	Field field = {.type = type_from_name(text)};
 
@@ -289,6 +311,11 @@ bq_parse_type(const char *text)
 		text[end] == '\0' && type_from_name(name) == FIELD_RANGE &&
 		bq_type_is_moment(type_from_name(element)))
 		return (Field){.type = FIELD_RANGE, .element = type_from_name(element)};
+	if (sscanf(text, "%15[A-Za-z] ( %18[0-9] )%n", name, size, &end) == 2 && text[end] == '\0')
+		return limited_type(type_from_name(name), size, "");
+	if (sscanf(text, "%15[A-Za-z] ( %18[0-9] , %2[0-9] )%n", name, size, scale, &end) == 3 &&
+		text[end] == '\0')
+		return limited_type(type_from_name(name), size, scale);
 	return field.type == FIELD_RANGE || field.type == FIELD_RECORD ? (Field){0} : field;
 }
 
@@ -353,7 +380,13 @@ bq_record_from_json(const json_t *object)
 	return record;
 }
 
-/* Gives a new reference.  The field is one of gcsink's own, which have no limits on length. */
+static char *
+limit_text(int64 limit)
+{
+	return limit > 0 ? psprintf("%lld", (long long) limit) : NULL;
+}
+
+/* Gives a new reference.  The field is one of gcsink's own. */
 json_t *
 bq_field_to_json(const Field *field)
 {
@@ -362,8 +395,10 @@ bq_field_to_json(const Field *field)
 
 	for (int i = 0; members != NULL && i < field->field_count; i++)
 		json_array_append_new(members, bq_field_to_json(&field->fields[i]));
-	return json_pack("{ss ss ss so* so*}", "name", field->name, "type", bq_type_name(field->type),
-					 "mode", mode, "fields", members, "rangeElementType",
+	return json_pack("{ss ss ss ss* ss* ss* so* so*}", "name", field->name, "type",
+					 bq_type_name(field->type), "mode", mode, "maxLength",
+					 limit_text(field->max_length), "precision", limit_text(field->precision),
+					 "scale", limit_text(field->scale), "fields", members, "rangeElementType",
 					 field->type == FIELD_RANGE
 						 ? json_pack("{ss}", "type", bq_type_name(field->element))
 						 : NULL);
@@ -407,7 +442,7 @@ report_missing(const Binder *binder, const Field *natural)
 			   binder->destination->address, remote_text(bytes_of_string(natural->name)),
 			   binder->column->name),
 		errhint(
-			"Add it in BigQuery, or set option \"column_name\". Writing adds it, unless \"add_columns\" or \"create_table\" is false."));
+			"Add it in BigQuery, or set option \"column_name\". Writing adds it, unless \"add_columns\" is false."));
 }
 
 static void

@@ -42,6 +42,7 @@ typedef struct Field
 	bool has_collation;
 	int integer_digits; /* of a decimal, before the point */
 	int scale;
+	int precision;	  /* 0 unless option "remote_type" gives one */
 	int64 max_length; /* 0 if there is no limit */
 	int field_count;
 	struct Field *fields;

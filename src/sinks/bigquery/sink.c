@@ -21,6 +21,9 @@
 /* A load job may name 10,000 objects. */
 #define LOAD_OBJECTS 9000
 
+/* BigQuery allows a table 1,500, of which some are left for repeats after a failure. */
+#define DAILY_LOAD_JOBS 1440
+
 #define DEFAULT_COMMIT_MS (60 * 1000)
 #define DEFAULT_MERGE_MS (60 * 1000)
 #define DEFAULT_LOAD_MS (120 * 1000)
@@ -102,6 +105,7 @@ bq_set_method(Destination *destination, Method method)
 
 	destination->is_staged =
 		appends ? option_is(options, "stream_type", "pending") : method != METHOD_UPSERT;
+	destination->daily_stages = method == METHOD_LOAD ? DAILY_LOAD_JOBS : 0;
 	if (method == METHOD_LOAD && option_text(options, "gcs_bucket", NULL) == NULL)
 	{
 		destination->stage_bytes = UPLOAD_BYTES;
@@ -169,6 +173,7 @@ bq_open(Destination *destination)
 	bigquery->location = option_text(destination->options, "location", NULL);
 	bigquery->mode_is_explicit = option_text(destination->options, "write_mode", NULL) != NULL;
 	bigquery->natural = bq_natural_columns(destination);
+	bigquery->written = bq_written_columns(destination);
 	for (int i = 0; i < destination->table->column_count; i++)
 	{
 		const char *name = bigquery->natural.fields[i].name;
@@ -182,6 +187,30 @@ bq_open(Destination *destination)
 		locate_table(destination, bigquery);
 }
 
+/* A server's layout for new tables need not suit those that exist. */
+static void
+bq_check_definition(const Destination *destination, List *own_options)
+{
+	static const char *const layout_options[] = {"partition_by", "partition_type",
+												 "partition_expiration", "cluster_by"};
+	bool has_layout = false;
+
+	for (size_t i = 0; i < lengthof(layout_options); i++)
+		has_layout |= option_text(own_options, layout_options[i], NULL) != NULL;
+	if (has_layout && option_bool(destination->options, "create_table", true))
+		bq_declare_layout(destination, json_own(json_object()));
+	if (((const BigQuery *) destination->state)->method == METHOD_LOAD)
+		bq_load_check_options(destination);
+}
+
+static void
+relax_and_send(Destination *destination, Request *request)
+{
+	if (((const BigQuery *) destination->state)->to_relax != NULL)
+		bq_relax(destination);
+	bq_send(destination, request);
+}
+
 const Sink bigquery_sink = {
 	.name = "bigquery",
 	.title = "BigQuery",
@@ -192,13 +221,14 @@ const Sink bigquery_sink = {
 	.summarizes = true,
 	.check_options = bq_check_options,
 	.open = bq_open,
+	.check_definition = bq_check_definition,
 	.prepare = bq_prepare,
 	.rename_column = bq_rename_column,
 	.drop_column = bq_drop_column,
 	.learn = bq_learn,
 	.encode_key = bq_encode_key,
 	.encode_change = bq_encode_change,
-	.send = bq_send,
+	.send = relax_and_send,
 	.poll = bq_poll,
 	.stream_create = bq_stream_create,
 	.stream_finalize = bq_stream_finalize,

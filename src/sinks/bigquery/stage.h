@@ -40,6 +40,7 @@ extern void bq_merge_plan(const Destination *destination, const RemoteTable *tab
 
 #define BQ_OBJECT_SCHEME "gs://"
 
+extern void bq_load_check_options(const Destination *destination);
 extern void bq_load_prepare(const Destination *destination, const RemoteTable *table);
 extern char *bq_load_begin(const Destination *destination);
 

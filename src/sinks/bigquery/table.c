@@ -99,16 +99,22 @@ bq_fetch_table(const Destination *destination, RemoteTable *table)
 }
 
 bool
-bq_in_primary_key(const RemoteTable *table, const char *name)
+bq_lists_name(const json_t *names, const char *name)
 {
-	for (size_t i = 0; i < json_array_size(table->primary_key); i++)
+	for (size_t i = 0; i < json_array_size(names); i++)
 	{
-		const char *column = json_string_value(json_array_get(table->primary_key, i));
+		const char *listed = json_string_value(json_array_get(names, i));
 
-		if (column != NULL && pg_strcasecmp(column, name) == 0)
+		if (listed != NULL && pg_strcasecmp(listed, name) == 0)
 			return true;
 	}
 	return false;
+}
+
+bool
+bq_in_primary_key(const RemoteTable *table, const char *name)
+{
+	return bq_lists_name(table->primary_key, name);
 }
 
 static void
@@ -189,7 +195,7 @@ create_table(const Destination *destination, Status *status)
 	const char *url = bq_tables_url(destination->project_id, bigquery->dataset);
 	json_t *created;
 
-	add_missing_fields(schema, &(Field){0}, &bigquery->natural);
+	add_missing_fields(schema, &(Field){0}, &bigquery->written);
 	bq_declare_layout(destination, resource);
 
 	created = http_json(&bigquery->rest, "POST", url, resource, status);
@@ -238,13 +244,24 @@ check_mode(const Destination *destination, const RemoteTable *table)
 				"Set options \"write_mode\" and \"key_columns\" to match, or choose another \"table_name\"."));
 }
 
+static bool
+key_is_primary(const Destination *destination, const RemoteTable *table)
+{
+	const BigQuery *bigquery = destination->state;
+	const TableDesc *local = destination->table;
+	bool same = json_array_size(table->primary_key) == (size_t) local->key_count;
+
+	for (int i = 0; i < local->key_count; i++)
+		same &= bq_in_primary_key(table, bigquery->natural.fields[local->key[i]].name);
+	return same;
+}
+
 /* A merge matches rows by any columns that BigQuery can compare. */
 static void
 check_key(const Destination *destination, const RemoteTable *table)
 {
 	const BigQuery *bigquery = destination->state;
 	const TableDesc *local = destination->table;
-	bool same = json_array_size(table->primary_key) == (size_t) local->key_count;
 
 	for (int i = 0; i < local->key_count; i++)
 	{
@@ -252,7 +269,6 @@ check_key(const Destination *destination, const RemoteTable *table)
 		const Field *field =
 			bq_find_field(&table->columns, bigquery->natural.fields[local->key[i]].name);
 
-		same &= field != NULL && bq_in_primary_key(table, field->name);
 		if (field == NULL || field->repeated || !bq_type_can_be_key(field->type))
 			ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
 					errmsg("key column \"%s\" cannot identify rows of BigQuery table \"%s\"", name,
@@ -267,7 +283,7 @@ check_key(const Destination *destination, const RemoteTable *table)
 					errdetail("Keys that differ in PostgreSQL could be one row in BigQuery."),
 					errhint("Write to a table whose key has no collation."));
 	}
-	if (!same && bq_method_for(destination, table) == METHOD_UPSERT)
+	if (!key_is_primary(destination, table) && bq_method_for(destination, table) == METHOD_UPSERT)
 		ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
 				errmsg("key of table \"%s\" is not the primary key of BigQuery table \"%s\"",
 					   local->name, destination->address),
@@ -298,7 +314,7 @@ undeclared_field(const Field *record, const Field *natural)
 const char *
 bq_erased_field(const Destination *destination, const RemoteTable *table)
 {
-	const Field *natural = &((const BigQuery *) destination->state)->natural;
+	const Field *natural = &((const BigQuery *) destination->state)->written;
 	const char *name = NULL;
 
 	if (bq_method_for(destination, table) != METHOD_MERGE)
@@ -323,12 +339,14 @@ check_required_fields(const Destination *destination, const Field *record, const
 		if (local != NULL)
 			check_required_fields(destination, field, local);
 		else if (field->required && !field->has_default)
-			ereport(ERROR, errcode(ERRCODE_NOT_NULL_VIOLATION),
-					errmsg("table \"%s\" has nothing for field \"%s\" of BigQuery table \"%s\"",
-						   destination->table->name, remote_text(bytes_of_string(field->name)),
-						   destination->address),
-					errdetail("The field is REQUIRED and has no default."),
-					errhint("Add it to the local table, or make it NULLABLE."));
+			ereport(
+				ERROR, errcode(ERRCODE_NOT_NULL_VIOLATION),
+				errmsg("table \"%s\" has nothing for field \"%s\" of BigQuery table \"%s\"",
+					   destination->table->name, remote_text(bytes_of_string(field->name)),
+					   destination->address),
+				errdetail("The field is REQUIRED and has no default."),
+				errhint(
+					"Add it to the local table, or make it NULLABLE. Option \"relax_columns\" does that for a column outside the primary key."));
 	}
 }
 
@@ -342,24 +360,35 @@ check_columns(const Destination *destination, const RemoteTable *table, bool all
 				FOR_WRITING, allow_missing);
 }
 
-/* Makes top-level fields NULLABLE where rows may have no value for them.  Returns how many. */
+/*
+ * May REQUIRED columns that the local table lacks be relaxed?  A merge writes no NULL to them
+ * unless it inserts, so a statement on somebody else's table needs the option.
+ */
+static bool
+relaxes_undeclared(const Destination *destination, const RemoteTable *table)
+{
+	return option_bool(destination->options, "relax_columns",
+					   !destination->for_statement || table->mode != NULL ||
+						   bq_method_for(destination, table) != METHOD_MERGE);
+}
+
+/* Makes top-level fields NULLABLE where rows have no value for them.  Returns how many. */
 static int
 relax_fields(const Destination *destination, json_t *fields, const RemoteTable *table)
 {
 	const BigQuery *bigquery = destination->state;
-	const TableDesc *local = destination->table;
 	int relaxed = 0;
 
 	for (int i = 0; i < table->columns.field_count; i++)
 	{
 		const Field *field = &table->columns.fields[i];
-		const Field *natural = bq_find_field(&bigquery->natural, field->name);
-		int column = natural != NULL ? (int) (natural - bigquery->natural.fields) : -1;
+		const Field *local = bq_find_field(&bigquery->written, field->name);
 
-		if (!field->required || bq_in_primary_key(table, field->name) ||
-			(natural == NULL
-				 ? field->has_default
-				 : local->columns[column].not_null || table_is_key_column(local, column)))
+		if (!field->required ||
+			(local != NULL
+				 ? !bms_is_member((int) (local - bigquery->written.fields), bigquery->to_relax)
+				 : field->has_default || bq_in_primary_key(table, field->name) ||
+					   !relaxes_undeclared(destination, table)))
 			continue;
 		bq_require(json_object_set_new(json_array_get(fields, i), "mode", json_string("NULLABLE")));
 		relaxed++;
@@ -372,15 +401,14 @@ relax_fields(const Destination *destination, json_t *fields, const RemoteTable *
  * refuses a list that leaves out a column, so a racing writer's are never lost.
  */
 static bool
-widen(const Destination *destination, RemoteTable *table, bool may_add, bool may_relax,
-	  Status *status)
+widen(const Destination *destination, RemoteTable *table, bool may_add, Status *status)
 {
 	const BigQuery *bigquery = destination->state;
 	json_t *schema = table->columns.field_count == 0
 						 ? empty_schema()
 						 : json_own(json_deep_copy(json_object_get(table->resource, "schema")));
 	json_t *fields = json_object_get(schema, "fields");
-	int relaxed = may_relax ? relax_fields(destination, fields, table) : 0;
+	int relaxed = relax_fields(destination, fields, table);
 	int added = may_add ? add_missing_fields(schema, &table->columns, &bigquery->natural) : 0;
 	Field widened;
 	json_t *patched;
@@ -392,7 +420,16 @@ widen(const Destination *destination, RemoteTable *table, bool may_add, bool may
 			json_object_del(json_array_get(fields, i), "mode");
 	}
 	widened = bq_record_from_json(schema);
-	check_required_fields(destination, &widened, &bigquery->natural);
+	check_required_fields(destination, &widened, &bigquery->written);
+
+	/* Relaxing cannot be undone, so it is left to a sender, which has committed rows in hand. */
+	for (int i = 0; destination->sender_name == NULL && i < table->columns.field_count; i++)
+	{
+		if (table->columns.fields[i].required)
+			bq_require(
+				json_object_set_new(json_array_get(fields, i), "mode", json_string("REQUIRED")));
+		relaxed = 0;
+	}
 	if (added + relaxed == 0)
 		return true;
 
@@ -404,9 +441,9 @@ widen(const Destination *destination, RemoteTable *table, bool may_add, bool may
 									  "added %d columns to BigQuery table \"%s\"", added, added,
 									  destination->address));
 	if (relaxed > 0)
-		ereport(NOTICE, errmsg_plural("made %d column of BigQuery table \"%s\" NULLABLE",
-									  "made %d columns of BigQuery table \"%s\" NULLABLE", relaxed,
-									  relaxed, destination->address));
+		ereport(LOG, errmsg_plural("made %d column of BigQuery table \"%s\" NULLABLE",
+								   "made %d columns of BigQuery table \"%s\" NULLABLE", relaxed,
+								   relaxed, destination->address));
 	read_resource(patched, table);
 	return true;
 }
@@ -445,9 +482,8 @@ static bool
 try_to_prepare(const Destination *destination, bool may_create, bool last, RemoteTable *table)
 {
 	const BigQuery *bigquery = destination->state;
-	bool may_add = option_bool(destination->options, "add_columns",
-							   may_create && !bigquery->ignores_unknown_columns);
-	bool may_relax = option_bool(destination->options, "relax_columns", may_create);
+	bool may_add =
+		option_bool(destination->options, "add_columns", !bigquery->ignores_unknown_columns);
 	bool exists = bq_fetch_table(destination, table);
 	Status status;
 
@@ -478,16 +514,37 @@ try_to_prepare(const Destination *destination, bool may_create, bool last, Remot
 		check_key(destination, table);
 	check_columns(destination, table, may_add);
 
-	if (widen(destination, table, may_add, may_relax, &status))
+	if (widen(destination, table, may_add, &status))
 		return true;
 	if (last || (status.code != STATUS_CODE_RESOURCE_EXHAUSTED && !lost_race(destination, table)))
 		status_raise(&status, "alter the columns of BigQuery table \"%s\"", destination->address);
 	return false;
 }
 
+static void
+prepare_table(const Destination *destination, bool may_create, RemoteTable *table)
+{
+	for (int attempt = 1; !try_to_prepare(destination, may_create, attempt == MAX_ATTEMPTS, table);
+		 attempt++)
+		backoff_sleep(backoff_delay_ms(attempt - 1, FIRST_DELAY_MS, MAX_DELAY_MS));
+}
+
+/* Makes room for the NULLs that have been encoded. */
+void
+bq_relax(Destination *destination)
+{
+	BigQuery *bigquery = destination->state;
+	RemoteTable table;
+
+	prepare_table(destination, false, &table);
+	bigquery->relaxable = bms_del_members(bigquery->relaxable, bigquery->to_relax);
+	bms_free(bigquery->to_relax);
+	bigquery->to_relax = NULL;
+}
+
 /*
- * The facts are the REST API's JSON for a schema, with only the columns that are written, and
- * with "merge" if that is the write mode.
+ * The facts are the REST API's JSON for a schema, with only the columns that are written; with
+ * "merge" if that is the write mode; and with "primary_key" if the rows are not written by that.
  */
 static Bytes
 make_facts(const Destination *destination, const RemoteTable *table)
@@ -498,11 +555,13 @@ make_facts(const Destination *destination, const RemoteTable *table)
 
 	for (int i = 0; i < table->columns.field_count; i++)
 	{
-		if (bq_find_field(&bigquery->natural, table->columns.fields[i].name) != NULL)
+		if (bq_find_field(&bigquery->written, table->columns.fields[i].name) != NULL)
 			json_array_append(json_object_get(facts, "fields"), json_array_get(fields, i));
 	}
 	if (bq_method_for(destination, table) == METHOD_MERGE)
 		bq_require(json_object_set_new(facts, "merge", json_true()));
+	if (table->primary_key != NULL && !key_is_primary(destination, table))
+		bq_require(json_object_set_new(facts, "primary_key", json_deep_copy(table->primary_key)));
 	return json_serialize(facts);
 }
 
@@ -517,10 +576,7 @@ bq_prepare(Destination *destination, bool may_create)
 		ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
 				errmsg("cannot write table \"%s\" to BigQuery", destination->table->name),
 				errdetail("It has no columns."), errhint("Give the table a column."));
-	for (int attempt = 1; !try_to_prepare(destination, may_create, attempt == MAX_ATTEMPTS, &table);
-		 attempt++)
-		backoff_sleep(backoff_delay_ms(attempt - 1, FIRST_DELAY_MS, MAX_DELAY_MS));
-
+	prepare_table(destination, may_create, &table);
 	follow_staleness(destination, &table);
 	if (bigquery->method == METHOD_LOAD)
 		bq_load_prepare(destination, &table);

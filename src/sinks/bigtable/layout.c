@@ -149,7 +149,7 @@ choose_part(const Destination *destination, int index, Style style)
 	{
 		part.width = option_integer(options, "width", 0);
 		if (part.width == 0 && index + 1 < table->key_count)
-			report_column(destination, column, ERRCODE_FDW_OPTION_NAME_NOT_FOUND,
+			report_column(destination, column, ERRCODE_FDW_INVALID_ATTRIBUTE_VALUE,
 						  "In a fixed row key, only the last part may vary in length.",
 						  "Give the column the option \"width\", in bytes.");
 	}

@@ -79,7 +79,7 @@ choose_indexed_columns(const TableDesc *table, List *options, bool custom)
 	ListCell *cell;
 
 	if (names == NIL ? custom : !datastore_mentions_custom_strategy(options))
-		ereport(ERROR, errcode(ERRCODE_FDW_OPTION_NAME_NOT_FOUND),
+		ereport(ERROR, errcode(ERRCODE_FDW_INVALID_ATTRIBUTE_VALUE),
 				errmsg("table \"%s\" lacks option \"%s\"", table->name,
 					   custom ? "indexed_columns" : "index_strategy"),
 				errhint("Set \"index_strategy\" to 'custom' and \"indexed_columns\" together."));
