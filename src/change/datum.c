@@ -90,6 +90,11 @@ static const char *const text_settings[][2] = {
 	{"search_path", "pg_catalog, pg_temp"},
 };
 
+/* The bytes between a UUID's hyphens. */
+static const int uuid_groups[] = {4, 2, 2, 2, 6};
+
+#define UUID_TEXT_LENGTH 36
+
 static bool settings_pinned = false;
 
 static Column *describe_columns(TupleDesc row_type, const Bitmapset *attribute_numbers, int *count,
@@ -306,18 +311,20 @@ varlena_bytes(Datum datum)
 }
 
 /* Bad text is passed on rather than raised, since an error would stop decoding for good. */
-static Value
-server_text_to_value(Bytes text)
+static inline void
+take_server_text(Bytes text, Value *value)
 {
 	int encoding = GetDatabaseEncoding();
 	const char *converted;
 
+	value->form = VALUE_TEXT;
+	value->bytes = text;
 	if (likely(encoding == PG_UTF8))
-		return value_text(text);
+		return;
 	if (encoding == PG_SQL_ASCII && !pg_verify_mbstr(PG_UTF8, text.data, (int) text.len, true))
-		return (Value){.form = VALUE_INVALID_TEXT, .bytes = text};
-	converted = pg_server_to_any(text.data, (int) text.len, PG_UTF8);
-	return value_text(converted == text.data ? text : bytes_of_string(converted));
+		value->form = VALUE_INVALID_TEXT;
+	else if ((converted = pg_server_to_any(text.data, (int) text.len, PG_UTF8)) != text.data)
+		value->bytes = bytes_of_string(converted);
 }
 
 static Value
@@ -334,7 +341,7 @@ array_to_value(Codec *codec, Datum datum)
 					  element->alignment, &datums, &nulls, &count);
 	value = value_list(KIND_ARRAY, count);
 	for (int i = 0; i < count; i++)
-		value.list->items[i] = datum_to_value(element, datums[i], nulls[i]);
+		datum_into_value(element, datums[i], nulls[i], &value.list->items[i]);
 	value.list->dimension_count = count > 0 ? ARR_NDIM(array) : 0;
 	memcpy(value.list->lengths, ARR_DIMS(array), sizeof(int) * ARR_NDIM(array));
 	memcpy(value.list->lower_bounds, ARR_LBOUND(array), sizeof(int) * ARR_NDIM(array));
@@ -356,74 +363,86 @@ composite_to_value(Codec *codec, Datum datum)
 	{
 		int index = codec->type->fields[i].number - 1;
 
-		value.list->items[i] = datum_to_value(codec->fields[i], datums[index], nulls[index]);
+		datum_into_value(codec->fields[i], datums[index], nulls[index], &value.list->items[i]);
 	}
 	return value;
 }
 
 /* Before 17, uuid_out() appends a digit at a time, which costs as much as the rest of a row. */
-static Value
-uuid_to_value(const pg_uuid_t *uuid)
+static Bytes
+uuid_to_text(const pg_uuid_t *uuid)
 {
-	static const int group_bytes[] = {4, 2, 2, 2, 6};
 	const char *from = (const char *) uuid->data;
-	char *text = palloc(2 * UUID_LEN + lengthof(group_bytes));
+	char *text = palloc(UUID_TEXT_LENGTH + 1);
 	char *to = text;
 
-	for (size_t i = 0; i < lengthof(group_bytes); from += group_bytes[i++])
+	for (size_t i = 0; i < lengthof(uuid_groups); from += uuid_groups[i++])
 	{
-		to += hex_encode(from, group_bytes[i], to);
+		to += hex_encode(from, uuid_groups[i], to);
 		*to++ = '-';
 	}
-	return value_text(bytes_make(text, to - text - 1));
+	return bytes_make(text, UUID_TEXT_LENGTH);
 }
 
-static Value
-output_to_value(Codec *codec, Datum datum)
+static Bytes
+output_text(Codec *codec, Datum datum)
 {
 	int level = override_settings(codec);
 	char *text = OutputFunctionCall(&codec->output, datum);
 
 	restore_settings(level);
-	return server_text_to_value(bytes_of_string(text));
+	return bytes_of_string(text);
 }
 
-Value
-datum_to_value(Codec *codec, Datum datum, bool isnull)
+void
+datum_into_value(Codec *codec, Datum datum, bool isnull, Value *value)
 {
+	value->form = isnull ? VALUE_NULL : VALUE_INTEGER;
 	if (isnull)
-		return value_null();
+		return;
 	switch (codec->type->kind)
 	{
 		case KIND_BOOL:
-			return value_integer(DatumGetBool(datum));
+			value->integer = DatumGetBool(datum);
+			break;
 		case KIND_INT16:
-			return value_integer(DatumGetInt16(datum));
+			value->integer = DatumGetInt16(datum);
+			break;
 		case KIND_INT32:
 		case KIND_DATE:
-			return value_integer(DatumGetInt32(datum));
+			value->integer = DatumGetInt32(datum);
+			break;
 		case KIND_INT64:
 		case KIND_TIME:
 		case KIND_TIMESTAMP:
 		case KIND_TIMESTAMPTZ:
-			return value_integer(DatumGetInt64(datum));
+			value->integer = DatumGetInt64(datum);
+			break;
 		case KIND_FLOAT32:
-			return value_real(DatumGetFloat4(datum));
+			*value = value_real(DatumGetFloat4(datum));
+			break;
 		case KIND_FLOAT64:
-			return value_real(DatumGetFloat8(datum));
+			*value = value_real(DatumGetFloat8(datum));
+			break;
 		case KIND_BYTES:
-			return value_bytes(varlena_bytes(datum));
+			*value = value_bytes(varlena_bytes(datum));
+			break;
 		case KIND_INTERVAL:
-			return value_interval(*DatumGetIntervalP(datum));
+			*value = value_interval(*DatumGetIntervalP(datum));
+			break;
 		case KIND_UUID:
-			return uuid_to_value(DatumGetUUIDP(datum));
+			*value = value_text(uuid_to_text(DatumGetUUIDP(datum)));
+			break;
 		case KIND_ARRAY:
-			return array_to_value(codec, datum);
+			*value = array_to_value(codec, datum);
+			break;
 		case KIND_COMPOSITE:
-			return composite_to_value(codec, datum);
+			*value = composite_to_value(codec, datum);
+			break;
 		default:
-			return codec->stores_text ? server_text_to_value(varlena_bytes(datum))
-									  : output_to_value(codec, datum);
+			take_server_text(codec->stores_text ? varlena_bytes(datum) : output_text(codec, datum),
+							 value);
+			break;
 	}
 }
 
@@ -449,14 +468,37 @@ list_to_array(Codec *codec, ValueList *list)
 		element->declared_type, element->length, element->by_value, element->alignment));
 }
 
+/* uuid_in() calls strtoul() for each byte.  NULL unless the text is as uuid_out() gives it. */
+static pg_uuid_t *
+usual_text_to_uuid(const char *text)
+{
+	pg_uuid_t *uuid = palloc(sizeof(pg_uuid_t));
+	char *to = (char *) uuid->data;
+
+	for (size_t i = 0; i < lengthof(uuid_groups); i++)
+	{
+		size_t digits = strspn(text, "0123456789abcdef");
+
+		if (digits != (size_t) 2 * uuid_groups[i] ||
+			text[digits] != (i + 1 < lengthof(uuid_groups) ? '-' : '\0'))
+			return NULL;
+		to += hex_decode(text, digits, to);
+		text += digits + 1;
+	}
+	return uuid;
+}
+
 /* The typmod is left to apply_typmod() wherever that can check it. */
 static Datum
 text_to_datum(Codec *codec, Bytes utf8)
 {
 	char *text = utf8_to_server(utf8);
+	pg_uuid_t *uuid;
 	int level;
 	Datum datum;
 
+	if (codec->type->kind == KIND_UUID && (uuid = usual_text_to_uuid(text)) != NULL)
+		return UUIDPGetDatum(uuid);
 	if (codec->base_type == NAMEOID && strlen(text) >= NAMEDATALEN)
 		report_unfit(codec);
 	level = override_settings(codec);

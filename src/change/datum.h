@@ -33,7 +33,17 @@ extern Oid builtin_type(ValueKind kind);
 extern Codec *codec_of_type(Oid type);
 
 /* The value may point into the datum and into the current memory context. */
-extern Value datum_to_value(Codec *codec, Datum datum, bool isnull);
+extern void datum_into_value(Codec *codec, Datum datum, bool isnull, Value *value);
+
+/* Copying the result stalls the CPU for as long as most conversions take, so not for whole rows. */
+static inline Value
+datum_to_value(Codec *codec, Datum datum, bool isnull)
+{
+	Value value;
+
+	datum_into_value(codec, datum, isnull, &value);
+	return value;
+}
 
 /* Raises if the value is not a valid one of the codec's type, or if that would round it. */
 extern Datum value_to_datum(Codec *codec, const Value *value, bool *isnull);

@@ -178,8 +178,8 @@ append_composite_literal(StringInfo out, const ValueType *type, const ValueList 
 	appendStringInfoChar(out, ')');
 }
 
-/* For the kinds whose text is never longer than MAXDATELEN. */
-static void
+/* For the kinds whose text is never longer than MAXDATELEN.  Returns its length. */
+static int
 format_short(char *to, ValueKind kind, const Value *value)
 {
 	switch (kind)
@@ -188,11 +188,9 @@ format_short(char *to, ValueKind kind, const Value *value)
 			strlcpy(to, value->integer ? "true" : "false", MAXDATELEN);
 			break;
 		case KIND_FLOAT32:
-			float_to_shortest_decimal_buf((float) value->real, to);
-			break;
+			return float_to_shortest_decimal_buf((float) value->real, to);
 		case KIND_FLOAT64:
-			double_to_shortest_decimal_buf(value->real, to);
-			break;
+			return double_to_shortest_decimal_buf(value->real, to);
 		case KIND_DATE:
 			format_date(to, (DateADT) value->integer);
 			break;
@@ -207,9 +205,9 @@ format_short(char *to, ValueKind kind, const Value *value)
 			format_interval(to, value->interval);
 			break;
 		default:
-			pg_lltoa(value->integer, to);
-			break;
+			return pg_lltoa(value->integer, to);
 	}
+	return (int) strlen(to);
 }
 
 void
@@ -230,8 +228,7 @@ value_append_text(StringInfo out, const ValueType *type, const Value *value)
 		case VALUE_REAL:
 		case VALUE_INTERVAL:
 			to = wire_reserve(out, MAXDATELEN + 1);
-			format_short(to, type->kind, value);
-			out->len += (int) strlen(to);
+			out->len += format_short(to, type->kind, value);
 			break;
 		case VALUE_LIST:
 			check_stack_depth();

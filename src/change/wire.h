@@ -2,8 +2,8 @@
  * wire.h
  *	  Protobuf's wire format, written and read directly.
  *
- * Per-row bytes take this way because it costs a fifth of protobuf-c's, and because BigQuery rows
- * have no static type.  The writers do not keep a StringInfo's closing NUL.
+ * Per-row bytes take this way because it costs a fifth of protobuf-c's, and because some services'
+ * rows have no static type.  The writers do not keep a StringInfo's closing NUL.
  */
 #ifndef GCSINK_WIRE_H
 #define GCSINK_WIRE_H
@@ -94,9 +94,11 @@ wire_put_tag(StringInfo out, uint32 number, WireType type, size_t size)
 static inline void
 wire_write_raw(StringInfo out, Bytes bytes)
 {
-	if (bytes.len > 0)
-		memcpy(wire_reserve(out, bytes.len), bytes.data, bytes.len);
+	char *to = wire_reserve(out, bytes.len);
+
 	out->len += (int) bytes.len;
+	if (bytes.len > 0)
+		memcpy(to, bytes.data, bytes.len);
 }
 
 static inline void
@@ -124,9 +126,18 @@ wire_write_bytes(StringInfo out, uint32 number, Bytes bytes)
 {
 	char *to = wire_put_varint(wire_put_tag(out, number, WIRE_BYTES, bytes.len), bytes.len);
 
+	out->len = (int) (to + bytes.len - out->data);
 	if (bytes.len > 0)
 		memcpy(to, bytes.data, bytes.len);
-	out->len = (int) (to + bytes.len - out->data);
+}
+
+/* Begins a message or string of that length, whose bytes must follow. */
+static inline void
+wire_write_length(StringInfo out, uint32 number, size_t length)
+{
+	char *to = wire_put_varint(wire_put_tag(out, number, WIRE_BYTES, 0), length);
+
+	out->len = (int) (to - out->data);
 }
 
 /* Opens a message or string whose length is not known yet.  Pass the result to wire_end(). */
@@ -166,6 +177,8 @@ wire_read_varint(Bytes *rest)
 {
 	uint64 value = 0;
 
+	if (likely(rest->len > 0 && !IS_HIGHBIT_SET(*rest->data)))
+		return (uint8) *wire_read_raw(rest, 1).data;
 	for (int shift = 0; shift < 64; shift += 7)
 	{
 		uint8 byte = (uint8) *wire_read_raw(rest, 1).data;

@@ -48,8 +48,7 @@ writer_mark(void)
 bool
 batches_exceed_memory(void)
 {
-	/* Buffers grow by doubling, so they may take twice what they hold. */
-	return 2 * batched_bytes > gcsink_sender_memory_kb * INT64CONST(1024);
+	return batched_bytes > gcsink_sender_memory_kb * INT64CONST(1024);
 }
 
 static bool
@@ -58,10 +57,45 @@ is_ordered_by_key(WriteMode mode)
 	return mode == WRITE_FENCED || mode == WRITE_UNFENCED;
 }
 
-static int64
-entry_size(const Entry *entry)
+/* Until it is trimmed, its buffers grow by doubling and may take twice what they hold. */
+static void
+count_memory(Batch *batch)
 {
-	return (int64) sizeof(Entry) + entry->encoded_length + entry->key_length + entry->body_length;
+	int64 held =
+		(int64) sizeof(Entry) * batch->entry_count + batch->encoded.len + batch->sources.len;
+
+	batched_bytes -= batch->bytes;
+	batch->bytes = batch->is_trimmed ? held : 2 * held;
+	batched_bytes += batch->bytes;
+}
+
+static void
+resize_buffer(StringInfo buffer, Size size)
+{
+	buffer->maxlen = (int) Min(size + 1, MaxAllocSize);
+	buffer->data = repalloc(buffer->data, buffer->maxlen);
+}
+
+static void
+trim_batch(Batch *batch)
+{
+	resize_buffer(&batch->encoded, batch->encoded.len);
+	resize_buffer(&batch->sources, batch->sources.len);
+	batch->entry_capacity = batch->entry_count;
+	batch->entries = repalloc(batch->entries, sizeof(Entry) * batch->entry_count);
+	batch->sealed = batch->is_trimmed = true;
+	count_memory(batch);
+}
+
+/* A batch is likely to be as large as the one before it, and growing would copy its rows. */
+static void
+size_like(Batch *batch, const Batch *model)
+{
+	Size limit = model->layout->destination->batch_bytes;
+
+	resize_buffer(&batch->encoded, Min(model->encoded.len, limit) * 9 / 8);
+	resize_buffer(&batch->sources, Min(model->sources.len, limit) * 9 / 8);
+	batch->entry_capacity += model->entry_count;
 }
 
 /* The batch that takes the next change. */
@@ -70,15 +104,11 @@ batch_open(Writer *writer)
 {
 	MemoryContext context;
 	MemoryContext previous;
+	Batch *last = writer->batch_count > 0 ? batch_of(dlist_tail_node(&writer->batches)) : NULL;
 	Batch *batch;
 
-	if (writer->batch_count > 0)
-	{
-		batch = batch_of(dlist_tail_node(&writer->batches));
-		if (likely(!batch->sealed && batch->layout == writer->layout))
-			return batch;
-		batch->sealed = true;
-	}
+	if (likely(last != NULL && !last->sealed && last->layout == writer->layout))
+		return last;
 
 	context = AllocSetContextCreate(writer->context, "gcsink batch", ALLOCSET_DEFAULT_SIZES);
 	previous = MemoryContextSwitchTo(context);
@@ -87,10 +117,15 @@ batch_open(Writer *writer)
 	batch->layout = writer->layout;
 	batch->number = ++last_batch_number;
 	batch->row_limit = PG_INT32_MAX;
-	batch->entry_capacity = Max(FIRST_ENTRY_CAPACITY, writer->last_entry_count);
-	batch->entries = palloc(sizeof(Entry) * batch->entry_capacity);
+	batch->entry_capacity = FIRST_ENTRY_CAPACITY;
 	initStringInfo(&batch->encoded);
 	initStringInfo(&batch->sources);
+	if (last != NULL)
+	{
+		trim_batch(last);
+		size_like(batch, last);
+	}
+	batch->entries = palloc(sizeof(Entry) * batch->entry_capacity);
 	MemoryContextSwitchTo(previous);
 
 	dlist_push_tail(&writer->batches, &batch->link);
@@ -104,14 +139,14 @@ batch_free(Writer *writer, Batch *batch)
 {
 	bool has_keys = is_ordered_by_key(batch_mode(batch)) && writer->batch_count > 1;
 
-	for (Entry *entry = batch->entries; entry < batch->entries + batch->entry_count; entry++)
+	for (int i = 0; has_keys && i < batch->entry_count; i++)
 	{
-		KeySlot *slot = has_keys ? keys_lookup(writer->keys, entry->key_hash) : NULL;
+		KeySlot *slot = keys_lookup(writer->keys, batch->entries[i].key_hash);
 
 		if (slot != NULL && slot->batch == batch)
 			keys_delete_item(writer->keys, slot);
-		batched_bytes -= entry_size(entry);
 	}
+	batched_bytes -= batch->bytes;
 	writer->last_entry_count = batch->entry_count;
 	dlist_delete(&batch->link);
 	batch->layout->batch_count--;
@@ -183,7 +218,7 @@ add_entry(Batch *batch, const Change *change, const Record *record, int encoded_
 
 	if (batch->entry_count == batch->entry_capacity)
 	{
-		batch->entry_capacity *= 4;
+		batch->entry_capacity *= 2;
 		batch->entries = repalloc(batch->entries, sizeof(Entry) * batch->entry_capacity);
 	}
 	entry = &batch->entries[batch->entry_count++];
@@ -200,7 +235,7 @@ add_entry(Batch *batch, const Change *change, const Record *record, int encoded_
 	};
 	wire_write_raw(&batch->sources, change->key);
 	wire_write_raw(&batch->sources, record->body);
-	batched_bytes += entry_size(entry);
+	count_memory(batch);
 	batch->unsettled++;
 	batch->change_count++;
 	if (batch->unsettled >= destination->batch_rows ||

@@ -58,6 +58,8 @@ typedef struct Batch
 	uint64 follows; /* batches up to this one have keys in common with it, and must finish first */
 	bool sealed;
 	bool ends_stage;
+	bool is_trimmed; /* its buffers take no more than they hold */
+	int64 bytes;
 
 	StringInfoData encoded;
 	StringInfoData sources;

@@ -23,7 +23,8 @@
 #include "transport/backoff.h"
 
 #define FEED_BYTES (2 * 1024 * 1024) /* before other lanes get their turn */
-#define SWEEP_ROWS 10000			 /* the same */
+#define PUMP_BYTES (128 * 1024) /* so that a full batch is sent while it is in the CPU's cache */
+#define SWEEP_ROWS 10000		/* the same */
 #define FIRST_RETRY_MS 100
 #define MAX_RETRY_MS 5000
 #define DRAIN_MS (STOP_GRACE_MS / 2)
@@ -154,6 +155,7 @@ feed_chunk(Lane *lane, const Round *round, Oid role, Bytes frame)
 	Destination *destination = NULL;
 	RowChange change;
 	Value *old_row = NULL;
+	size_t left_at_pump = frame.len;
 
 	while (frame_read_record(&frame, &change.record))
 	{
@@ -190,6 +192,11 @@ feed_chunk(Lane *lane, const Round *round, Oid role, Bytes frame)
 		else if (!feed_truncation(lane, destination, stamp))
 			return false;
 		lane->cursor.ordinal++;
+		if (left_at_pump - frame.len >= PUMP_BYTES)
+		{
+			writer_pump(lane->writer, false);
+			left_at_pump = frame.len;
+		}
 	}
 	return true;
 }
@@ -224,7 +231,7 @@ fetch_chunk(const Lane *lane, const Round *round, Chunk *chunk, Bytes *frame)
 		ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED),
 				errmsg("pending writes for \"%s\" are missing from the outbox", lane->address),
 				errhint("Call gcsink.discard_pending() to give up the others too."));
-	*frame = bytes_copy(outbox_frame(scan));
+	*frame = outbox_frame(scan);
 	is_last = !outbox_next(scan, &next);
 	outbox_end(scan);
 	worker_commit(false);

@@ -184,7 +184,7 @@ outbox_address(OutboxScan *scan)
 Bytes
 outbox_frame(OutboxScan *scan)
 {
-	bytea *frame = DatumGetByteaPP(scan->values[OUTBOX_FRAME]);
+	bytea *frame = DatumGetByteaPCopy(scan->values[OUTBOX_FRAME]);
 
 	return bytes_make(VARDATA_ANY(frame), VARSIZE_ANY_EXHDR(frame));
 }

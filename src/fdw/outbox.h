@@ -48,7 +48,7 @@ extern bool outbox_next(OutboxScan *scan, Chunk *chunk);
 
 /* These act on the chunk last returned. */
 extern char *outbox_address(OutboxScan *scan);
-extern Bytes outbox_frame(OutboxScan *scan);
+extern Bytes outbox_frame(OutboxScan *scan); /* a copy */
 extern void outbox_delete(OutboxScan *scan);
 
 extern void outbox_end(OutboxScan *scan);

@@ -154,10 +154,16 @@ rpc_start_with_headers(const Endpoint *endpoint, const char *method, const char 
 }
 
 void
+rpc_send_joined(RpcCall *call, Bytes head, Bytes tail, bool last)
+{
+	if (!grpc_module->send(call->pumped, head, tail, last))
+		raise_out_of_memory();
+}
+
+void
 rpc_send(RpcCall *call, Bytes message, bool last)
 {
-	if (!grpc_module->send(call->pumped, message, last))
-		raise_out_of_memory();
+	rpc_send_joined(call, message, bytes_of_string(""), last);
 }
 
 static int

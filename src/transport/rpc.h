@@ -44,6 +44,9 @@ extern RpcCall *rpc_start_with_headers(const Endpoint *endpoint, const char *met
 /* Queues a copy of the message, however many are already queued.  last ends the sending side. */
 extern void rpc_send(RpcCall *call, Bytes message, bool last);
 
+/* The same for a message in two parts, which spares a large one being copied twice. */
+extern void rpc_send_joined(RpcCall *call, Bytes head, Bytes tail, bool last);
+
 /*
  * The call's next message, valid until the next poll, or its end once every message has been
  * taken.  One more message is received in the background meanwhile, and no more than that.

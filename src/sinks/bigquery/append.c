@@ -348,24 +348,25 @@ append_rows(Destination *destination, Request *request)
 		connection_for(destination, own_stream ? request->stream : bigquery->default_stream);
 	SentRequest *sent = palloc(sizeof(SentRequest));
 	StringInfoData message;
-	int start;
+	StringInfoData data;
 
 	initStringInfo(&message);
 	if (!connection->has_sent)
 		wire_write_bytes(&message, APPEND_WRITE_STREAM, bytes_of_string(connection->stream));
 	if (own_stream)
 	{
-		start = wire_begin(&message, APPEND_OFFSET);
+		int start = wire_begin(&message, APPEND_OFFSET);
+
 		wire_write_varint(&message, INT64_VALUE, request->offset);
 		wire_end(&message, start);
 	}
-	start = wire_begin(&message, APPEND_PROTO_ROWS);
+	initStringInfo(&data);
 	if (!connection->has_sent)
-		wire_write_bytes(&message, PROTO_DATA_WRITER_SCHEMA, connection->writer_schema);
-	wire_write_bytes(&message, PROTO_DATA_ROWS, request->rows);
-	wire_end(&message, start);
-	rpc_send(connection->call, bytes_of_buffer(&message), false);
-	pfree(message.data);
+		wire_write_bytes(&data, PROTO_DATA_WRITER_SCHEMA, connection->writer_schema);
+	wire_write_length(&data, PROTO_DATA_ROWS, request->rows.len);
+	wire_write_length(&message, APPEND_PROTO_ROWS, data.len + request->rows.len);
+	wire_write_raw(&message, bytes_of_buffer(&data));
+	rpc_send_joined(connection->call, bytes_of_buffer(&message), request->rows, false);
 
 	*sent = (SentRequest){.request = request,
 						  .context = CurrentMemoryContext,

@@ -19,6 +19,7 @@
 /* Timestamps are in microseconds, but Bigtable takes only multiples of this. */
 #define TIMESTAMP_STEP 1000
 #define SERVER_TIMESTAMP (-1)
+#define TIMESTAMP_FIELD_ROOM 16
 
 /* One step is left over, for the end of a range. */
 #define MAX_TIMESTAMP ((PG_INT64_MAX / TIMESTAMP_STEP - 1) * TIMESTAMP_STEP)
@@ -74,13 +75,16 @@ refuse_size(const Cell *cell, size_t size, Refusal *refusal)
 /* A NULL gives an empty cell. */
 static pg_attribute_always_inline bool
 set_cell(const Destination *destination, const Cell *cell, Bytes timestamp_field,
-		 const Value *value, StringInfo out, Refusal *refusal)
+		 const Value *value, StringInfo pg_restrict out, Refusal *refusal)
 {
 	int mutation = wire_begin(out, ENTRY_MUTATIONS);
 	int body = wire_begin(out, MUTATION_SET_CELL);
 
 	wire_write_raw(out, cell->encoded_name);
-	wire_write_raw(out, timestamp_field);
+
+	/* A copy of constant size needs no call. */
+	memcpy(wire_reserve(out, TIMESTAMP_FIELD_ROOM), timestamp_field.data, TIMESTAMP_FIELD_ROOM);
+	out->len += (int) timestamp_field.len;
 	if (value->form == VALUE_BYTES || (value->form == VALUE_TEXT && cell->coding == CODING_TEXT))
 	{
 		if (unlikely(value->bytes.len > MAX_CELL_BYTES))
@@ -179,12 +183,12 @@ choose_timestamp(Bigtable *bigtable, Stamp stamp, bool starts_batch)
 
 static bool
 store_row(const Destination *destination, const Change *change, int64 timestamp, bool is_cleared,
-		  StringInfo out, int entry, Refusal *refusal)
+		  StringInfo pg_restrict out, int entry, Refusal *refusal)
 {
 	const Bigtable *bigtable = destination->state;
 	bool by_server = bigtable->time_basis == TIME_SERVER;
 	int64 first_newer = timestamp + TIMESTAMP_STEP;
-	char field[1 + WIRE_MAX_VARINT] = {SET_CELL_TIMESTAMP << 3 | WIRE_VARINT};
+	char field[TIMESTAMP_FIELD_ROOM] = {SET_CELL_TIMESTAMP << 3 | WIRE_VARINT};
 	Bytes timestamp_field = bytes_make(
 		field, wire_put_varint(field + 1, by_server ? SERVER_TIMESTAMP : timestamp) - field);
 	bool has_cell = false;

@@ -52,12 +52,10 @@ bigtable_send(Destination *destination, Request *request)
 	initStringInfo(&message);
 	wire_write_bytes(&message, REQUEST_TABLE_NAME, bytes_of_string(bigtable->table_path));
 	wire_write_bytes(&message, REQUEST_APP_PROFILE_ID, bytes_of_string(bigtable->app_profile_id));
-	wire_write_raw(&message, request->rows);
 	attempt->call = rpc_start_with_headers(
 		&destination->endpoint, BIGTABLE_DATA_METHOD("MutateRows"), bigtable->data_routing,
 		list_make1(&features), destination->endpoint.timeout_ms);
-	rpc_send(attempt->call, bytes_of_buffer(&message), true);
-	pfree(message.data);
+	rpc_send_joined(attempt->call, bytes_of_buffer(&message), request->rows, true);
 }
 
 /* Does the code say that the service turned the write down, so that it can never land? */

@@ -22,8 +22,8 @@
 
 #define UNINDEX_HINT "Take the column out of \"indexed_columns\", or make the value smaller."
 
-static bool write_property(Encoder *encoder, const Property *property, const Value *value,
-						   bool indexed, int depth);
+static inline bool write_property(Encoder *encoder, const Property *property, const Value *value,
+								  bool indexed, int depth);
 
 /* Small values take more bytes in a request than they count for, and requests have a limit too. */
 static inline bool
@@ -217,7 +217,7 @@ write_array(Encoder *encoder, const Property *property, const ValueType *element
 	return true;
 }
 
-static bool
+static pg_noinline bool
 write_embedded_entity(Encoder *encoder, const PropertyList *fields, const ValueList *list,
 					  bool indexed, int depth)
 {
@@ -254,9 +254,9 @@ write_list(Encoder *encoder, const Property *property, const ValueType *type, co
 	return write_embedded_entity(encoder, &property->fields, list, indexed, depth + 1);
 }
 
-bool
-datastore_write_value(Encoder *encoder, const Property *property, const ValueType *type,
-					  const Value *value, bool indexed, int depth)
+static pg_attribute_always_inline bool
+write_value(Encoder *encoder, const Property *property, const ValueType *type, const Value *value,
+			bool indexed, int depth)
 {
 	StringInfo out = encoder->out;
 	uint32 number =
@@ -316,24 +316,32 @@ datastore_write_value(Encoder *encoder, const Property *property, const ValueTyp
 		   refuse_size(encoder, encoder->column);
 }
 
+bool
+datastore_write_value(Encoder *encoder, const Property *property, const ValueType *type,
+					  const Value *value, bool indexed, int depth)
+{
+	return write_value(encoder, property, type, value, indexed, depth);
+}
+
 /* A NULL is left out.  Where the mutation's mask names it, that removes the stored property. */
-static bool
+static pg_attribute_always_inline bool
 write_property(Encoder *encoder, const Property *property, const Value *value, bool indexed,
 			   int depth)
 {
+	StringInfo out = encoder->out;
 	int entry;
 	int content;
 
 	if (value->form == VALUE_NULL)
 		return true;
-	entry = wire_begin(encoder->out, ENTITY_PROPERTIES);
-	wire_write_bytes(encoder->out, PROPERTY_NAME, property->name);
 	encoder->size += property->name.len + 1;
-	content = wire_begin(encoder->out, PROPERTY_VALUE);
-	if (!datastore_write_value(encoder, property, property->type, value, indexed, depth))
+	entry = wire_begin(out, ENTITY_PROPERTIES);
+	wire_write_bytes(out, PROPERTY_NAME, property->name);
+	content = wire_begin(out, PROPERTY_VALUE);
+	if (!write_value(encoder, property, property->type, value, indexed, depth))
 		return false;
-	wire_end(encoder->out, content);
-	wire_end(encoder->out, entry);
+	wire_end(out, content);
+	wire_end(out, entry);
 	return true;
 }
 

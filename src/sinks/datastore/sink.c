@@ -17,7 +17,7 @@
  * Index entries count toward a transaction's 10 MiB, and may be many times the size of small rows.
  * With batch_size the user decides, but a request stays at half of the emulator's 4 MiB.
  */
-#define DEFAULT_BATCH_BYTES (256 * 1024)
+#define DEFAULT_BATCH_BYTES (512 * 1024)
 #define MAX_BATCH_BYTES (1024 * 1024)
 
 /* What Datastore adds to an entity's size for the entity itself. */

@@ -60,15 +60,13 @@ start_commit(const Destination *destination, Write *write, WriteStep step)
 		wire_end(&message, transaction);
 		fence_write_mutations(write->lease, &message);
 	}
-	if (step == STEP_COMMITTING)
-		wire_write_raw(&message, write->rows);
 
 	write->step = step;
 	write->reply = bytes_make(NULL, 0);
 	write->call = rpc_start(&destination->endpoint, DATASTORE_METHOD("Commit"), store->routing,
 							destination->endpoint.timeout_ms);
-	rpc_send(write->call, bytes_of_buffer(&message), true);
-	pfree(message.data);
+	rpc_send_joined(write->call, bytes_of_buffer(&message),
+					step == STEP_COMMITTING ? write->rows : bytes_of_string(""), true);
 }
 
 static void

@@ -10,7 +10,7 @@
 #include "transport/rpc.h"
 
 /* An upgrade can replace the library under a running server.  Raise this with any change here. */
-#define GRPC_MODULE_VERSION 3
+#define GRPC_MODULE_VERSION 4
 
 struct grpc_channel;
 typedef struct PumpedCall PumpedCall;
@@ -42,7 +42,7 @@ typedef struct GrpcModule
 	/* These two fail only for want of memory. */
 	PumpedCall *(*open_call)(struct grpc_channel *channel, const char *method,
 							 const RpcHeader *headers, int nheaders, int timeout_ms);
-	bool (*send)(PumpedCall *call, Bytes message, bool last);
+	bool (*send)(PumpedCall *call, Bytes head, Bytes tail, bool last);
 
 	/* peek() tells what poll() would return, and takes nothing. */
 	RpcEvent (*peek)(PumpedCall *call);

@@ -22,6 +22,10 @@
 #include "transport/grpc/pump.h"
 #include "transport/signals.h"
 
+/* A message this large is left to the pump thread, so that the caller can make the next meanwhile.
+ */
+#define HANDOVER_BYTES (64 * 1024)
+
 typedef struct Outgoing
 {
 	struct Outgoing *next;
@@ -50,6 +54,8 @@ struct PumpedCall
 	int references;
 	bool opened;
 	bool closed;
+
+	Batch handover; /* has no operations, and only brings the pump thread to this call */
 
 	Batch sending;
 	Outgoing *queue_head;
@@ -127,14 +133,21 @@ release(PumpedCall *call)
 	free(call);
 }
 
+/* False if it is running already. */
+static bool
+mark_running(Batch *batch)
+{
+	if (batch->running)
+		return false;
+	batch->running = true;
+	batch->call->references++;
+	return true;
+}
+
 static grpc_op *
 add_operation(Operations *operations, Batch *batch, grpc_op_type type)
 {
-	if (!batch->running)
-	{
-		batch->running = true;
-		batch->call->references++;
-	}
+	mark_running(batch);
 	operations->ops[operations->count] = (grpc_op){.op = type};
 	return &operations->ops[operations->count++];
 }
@@ -219,8 +232,6 @@ start_batch(Batch *batch, const Operations *operations)
 	grpc_call_error error;
 	sigset_t mask;
 
-	if (operations->count == 0)
-		return;
 	signals_block(&mask);
 	error =
 		grpc_call_start_batch(batch->call->handle, operations->ops, operations->count, batch, NULL);
@@ -241,7 +252,7 @@ advance(PumpedCall *call)
 	Operations finishing = {.count = 0};
 
 	pthread_mutex_lock(&call->mutex);
-	if (!call->closed && !call->has_status)
+	if (!call->closed && !call->has_status && !call->handover.running)
 	{
 		plan_sending(call, &sending);
 		plan_receiving(call, &receiving);
@@ -250,9 +261,12 @@ advance(PumpedCall *call)
 	}
 	pthread_mutex_unlock(&call->mutex);
 
-	start_batch(&call->sending, &sending);
-	start_batch(&call->finishing, &finishing);
-	start_batch(&call->receiving, &receiving);
+	if (sending.count > 0)
+		start_batch(&call->sending, &sending);
+	if (finishing.count > 0)
+		start_batch(&call->finishing, &finishing);
+	if (receiving.count > 0)
+		start_batch(&call->receiving, &receiving);
 }
 
 /* The caller holds the mutex. */
@@ -311,7 +325,7 @@ complete(Batch *batch, bool success)
 		call->has_ahead = received;
 		call->receiving_over = !received;
 	}
-	else
+	else if (batch == &call->finishing)
 		call->has_status = true;
 	wake = was_pending && next_event(call) != RPC_PENDING && !call->closed;
 	pthread_mutex_unlock(&call->mutex);
@@ -369,7 +383,7 @@ pump_open_call(grpc_channel *channel, const char *method, const RpcHeader *heade
 		return NULL;
 	pthread_mutex_init(&call->mutex, NULL);
 	call->references = 1;
-	call->sending.call = call->receiving.call = call->finishing.call = call;
+	call->handover.call = call->sending.call = call->receiving.call = call->finishing.call = call;
 	call->ahead = call->taken = call->status_message = grpc_empty_slice();
 	call->code = GRPC_STATUS_INTERNAL;
 	grpc_metadata_array_init(&call->reply_headers);
@@ -396,17 +410,20 @@ pump_open_call(grpc_channel *channel, const char *method, const RpcHeader *heade
 }
 
 bool
-pump_send(PumpedCall *call, Bytes message, bool last)
+pump_send(PumpedCall *call, Bytes head, Bytes tail, bool last)
 {
-	Outgoing *copy = malloc(offsetof(Outgoing, data) + message.len);
+	Outgoing *copy = malloc(offsetof(Outgoing, data) + head.len + tail.len);
+	bool hands_over;
 
 	if (copy == NULL)
 		return false;
 	copy->next = NULL;
 	copy->last = last;
-	copy->len = message.len;
-	if (message.len > 0)
-		memcpy(copy->data, message.data, message.len);
+	copy->len = head.len + tail.len;
+	if (head.len > 0)
+		memcpy(copy->data, head.data, head.len);
+	if (tail.len > 0)
+		memcpy(copy->data + head.len, tail.data, tail.len);
 
 	pthread_mutex_lock(&call->mutex);
 	if (call->queue_head == NULL)
@@ -414,9 +431,13 @@ pump_send(PumpedCall *call, Bytes message, bool last)
 	else
 		call->queue_tail->next = copy;
 	call->queue_tail = copy;
+	hands_over = copy->len >= HANDOVER_BYTES && mark_running(&call->handover);
 	pthread_mutex_unlock(&call->mutex);
 
-	advance(call);
+	if (hands_over)
+		start_batch(&call->handover, &(Operations){.count = 0});
+	else
+		advance(call);
 	return true;
 }
 
