@@ -9,6 +9,7 @@
 #include "storage/shmem.h"
 #include "utils/guc.h"
 
+#include "cdc/ddl.h"
 #include "delivery/commit.h"
 #include "delivery/quota.h"
 #include "delivery/worker.h"
@@ -92,6 +93,7 @@ _PG_init(void)
 	shmem_startup_hook = initialize_shmem;
 	commit_register_callbacks();
 	guards_register();
+	ddl_register_hook();
 	definition_register_hook();
 	privileges_register_hook();
 	if (!IsBinaryUpgrade)

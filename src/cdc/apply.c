@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "access/table.h"
 #include "access/transam.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
@@ -11,6 +12,8 @@
 #include "utils/inval.h"
 #include "utils/memutils.h"
 
+#include "cdc/membership.h"
+#include "cdc/plugin.h"
 #include "cdc/stream.h"
 #include "delivery/catalog.h"
 #include "delivery/worker.h"
@@ -40,6 +43,30 @@ await_visibility(void)
 	}
 }
 
+/* Was the table's key another when these changes were made? */
+static bool
+had_other_key(const TableState *state, Bytes description)
+{
+	const TableDesc *then = table_decode(description);
+	const TableDesc *now = table_decode(state->setup.description);
+	bool differs = then->key_count != now->key_count;
+
+	for (int i = 0; i < now->key_count && !differs; i++)
+		differs = then->columns[then->key[i]].number != now->columns[now->key[i]].number;
+	return differs && state->setup.description.len > 0 && !state->is_append &&
+		   option_text(state->setup.options, "key_columns", NULL) == NULL;
+}
+
+static void
+copy_again(const StreamTable *table)
+{
+	progress_record_all();
+	worker_begin();
+	membership_restart(stream.subscription, table->relation, NULL, false);
+	worker_commit(true);
+	tables_load();
+}
+
 static void
 describe_table(const Record *record)
 {
@@ -49,12 +76,17 @@ describe_table(const Record *record)
 
 	/* A table that is new, or whose key or columns are, is checked before its rows go out. */
 	if (table->state.needs_check || !bytes_equal(description, table->state.setup.description))
+	{
 		tables_refresh(table->relation);
+		if (!table->state.waiting && had_other_key(&table->state, description))
+			copy_again(table);
+	}
 
 	/* If the destination cannot follow, the changes before this one have arrived. */
 	if (table->state.is_append && table->writer != NULL)
 		progress_record_all();
 
+	recall_forget();
 	if (table->layout_context == NULL)
 		table->layout_context =
 			AllocSetContextCreate(TopMemoryContext, "gcsink stream layout", ALLOCSET_SMALL_SIZES);
@@ -92,6 +124,8 @@ put_change(StreamTable *table, RowChange *change, Stamp stamp)
 		shape_put(table->shape, table->writer,
 				  &(SourceChange){operation, operation == OPERATION_DELETE ? NULL : change->new_row,
 								  change->old_row, stamp, transaction.commit_time});
+	if (unlikely(table->remembered != NULL))
+		recall_note(table, operation == OPERATION_DELETE ? NULL : change->new_row, change->old_row);
 }
 
 static bool
@@ -126,9 +160,51 @@ take_current_values(const TableDesc *layout, Value *row, const TableDesc *now, c
 	}
 }
 
+/* Rows that others wrote, or that were meant to outlast a delete, stay unless an option says so. */
+static bool
+follows_truncate(const StreamTable *table, Operation operation)
+{
+	const TableState *state = &table->state;
+
+	if (option_text(state->setup.options, "on_truncate", NULL) != NULL)
+		return option_is(state->setup.options, "on_truncate", "apply");
+	return !state->is_append && !state->is_shared && !table->shape->ignores_deletes &&
+		   !(state->keeps_rows && operation == OPERATION_TRUNCATE_PARTITION);
+}
+
+/* False only if the partition has been neither truncated nor rewritten since the change. */
+static bool
+may_have_been_truncated(const StreamTable *table, Oid partition)
+{
+	return transaction.commit_lsn < table->state.ready_lsn ||
+		   catalog_query("SELECT FROM gcsink.partition_progress WHERE subscription = $1"
+						 "	AND partition = $2 AND filenode = pg_relation_filenode($2)",
+						 PARAM_INT(stream.subscription->id), PARAM_OID(partition))
+				   .count == 0;
+}
+
+/* The changed row has left the table.  Could it have done so in a way that leaves it remotely? */
+static bool
+may_outlast_source(const StreamTable *table)
+{
+	bool is_partition = OidIsValid(table->partition);
+	Oid id = is_partition ? table->partition : table->relation;
+	Relation partition = try_table_open(id, AccessShareLock);
+	const Source *source = partition != NULL ? source_get(stream.sources, partition) : NULL;
+
+	if (partition != NULL)
+		table_close(partition, NoLock);
+	if (source == NULL || source->root != table->relation)
+		return !is_partition || !option_is(table->state.setup.options, "on_detach", "delete");
+	return !(source->publishes[OPERATION_TRUNCATE] &&
+			 follows_truncate(table,
+							  is_partition ? OPERATION_TRUNCATE_PARTITION : OPERATION_TRUNCATE)) &&
+		   may_have_been_truncated(table, id);
+}
+
 /*
  * The WAL lacks an unchanged TOAST value, so the whole current row is sent instead.  If the row has
- * gone since, a later change says so.
+ * gone since, either a later change says so, or the destination still has the value.
  */
 static void
 put_current_row(StreamTable *table, RowChange *change, Stamp stamp)
@@ -136,20 +212,30 @@ put_current_row(StreamTable *table, RowChange *change, Stamp stamp)
 	Source *source;
 	Lookup *lookup;
 	Value *current;
+	bool recalls;
 
 	worker_begin();
-	lookup = lookup_begin(table, table->layout);
+	lookup = lookup_begin(table, table->layout, NULL);
 	current = lookup != NULL ? lookup_row(lookup, change->new_row, &source) : NULL;
+	recalls = current == NULL && (lookup == NULL || may_outlast_source(table));
 	if (current != NULL)
 	{
 		take_current_values(table->layout, change->new_row, source->table, current);
 		put_change(table, change, stamp);
 	}
+	worker_commit(false);
+	if (current != NULL)
+		return;
+
+	if (recalls && recall_values(table, change->new_row, change->old_row))
+		put_change(table, change, stamp);
 	else if (change->old_row != NULL)
+	{
+		recall_forget();
 		shape_put(table->shape, table->writer,
 				  &(SourceChange){OPERATION_DELETE, NULL, change->old_row, stamp,
 								  transaction.commit_time});
-	worker_commit(false);
+	}
 }
 
 /* Of the columns that are sent. */
@@ -182,18 +268,6 @@ apply_row(StreamTable *table, const Record *record, Stamp stamp)
 		put_current_row(table, &change, stamp);
 	else if (record->operation != OPERATION_DELETE || !table->shape->ignores_deletes)
 		put_change(table, &change, stamp);
-}
-
-/* Rows that others wrote, or that were meant to outlast a delete, stay unless an option says so. */
-static bool
-follows_truncate(const StreamTable *table, Operation operation)
-{
-	const TableState *state = &table->state;
-
-	if (option_text(state->setup.options, "on_truncate", NULL) != NULL)
-		return option_is(state->setup.options, "on_truncate", "apply");
-	return !state->is_append && !state->is_shared && !table->shape->ignores_deletes &&
-		   !(state->keeps_rows && operation == OPERATION_TRUNCATE_PARTITION);
 }
 
 /* Everything that was put must have been recorded. */
@@ -233,6 +307,7 @@ note_partition(const Record *record)
 	const TableState *state = &table->state;
 	Oid partition = record_read_partition(record);
 
+	table->partition = partition;
 	if (!option_is(state->setup.options, "on_detach", "delete") || state->is_shared ||
 		is_recorded_partition(table, partition))
 		return;
@@ -244,8 +319,9 @@ note_partition(const Record *record)
 }
 
 static void
-apply_truncate(StreamTable *table, Operation operation, Stamp stamp)
+apply_truncate(StreamTable *table, const Record *record, Stamp stamp)
 {
+	Operation operation = record->operation;
 	Destination *destination = use_stream_layout(table);
 
 	if (table->shape->is_history)
@@ -254,16 +330,18 @@ apply_truncate(StreamTable *table, Operation operation, Stamp stamp)
 	if (!follows_truncate(table, operation))
 		return;
 	progress_record_all();
+	recall_forget();
 	if (operation == OPERATION_TRUNCATE && !table->shape->marks_deletes)
-	{
 		reconcile_truncate(table, destination, stamp);
-		stream.put.last = stamp;
-		progress_record_all();
+	else if (!reconcile_truncate_partitions(
+				 table, operation == OPERATION_TRUNCATE ? NULL : plugin_read_bounds(record), stamp,
+				 transaction.commit_time))
+	{
+		request_sweep(table);
 		return;
 	}
-
-	/* The stream does not say which rows the partitions held, or what values a mark should keep. */
-	request_sweep(table);
+	stream.put.last = stamp;
+	progress_record_all();
 }
 
 static void
@@ -287,7 +365,7 @@ apply_change(const Record *record)
 		if (likely(record->operation <= OPERATION_DELETE))
 			apply_row(table, record, stamp);
 		else
-			apply_truncate(table, record->operation, stamp);
+			apply_truncate(table, record, stamp);
 	}
 	*last = stamp;
 	if (table->writer != NULL && writer_is_full(table->writer))
@@ -299,7 +377,8 @@ apply_frame(Bytes frame)
 {
 	Record record;
 
-	while (frame_read_record(&frame, &record))
+	stream.unapplied = frame;
+	while (frame_read_record(&stream.unapplied, &record))
 	{
 		stream.wants_flush = record.operation == OPERATION_PROGRESS;
 		switch (record.operation)

@@ -4,28 +4,35 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/sysattr.h"
 #include "access/table.h"
 #include "access/tableam.h"
 #include "executor/executor.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/partcache.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
+#include "utils/syscache.h"
 #include "utils/typcache.h"
 
 #include "cdc/membership.h"
 #include "cdc/stream.h"
 #include "change/text.h"
 #include "delivery/catalog.h"
+#include "sinks/text_key.h"
 
 /* A partition's bounds, over a row that has only the key columns. */
 typedef struct Place
 {
 	ExprState *bounds; /* NULL passes every key */
+	bool needs_other_columns;
 	TupleTableSlot *slot;
 	int *indexes;		 /* of the key columns in the slot */
 	Bitmapset *deciding; /* the parts of the key that the bounds are about */
@@ -36,12 +43,14 @@ struct Lookup
 	MemoryContext context;
 	StreamTable *table;
 	const TableDesc *layout;
+	Destination *destination;
 	Oid owner;
 	bool is_partitioned;
 	const char **names;
 	Oid *types;
 	Codec **codecs;
 	List *places; /* made when first needed */
+	List *given_places;
 	ExprContext *bounds_context;
 };
 
@@ -95,7 +104,7 @@ keep_plan(const Lookup *lookup, const char *sql)
 }
 
 Lookup *
-lookup_begin(StreamTable *table, const TableDesc *layout)
+lookup_begin(StreamTable *table, const TableDesc *layout, Destination *destination)
 {
 	Relation root = try_table_open(table->relation, AccessShareLock);
 	Lookup *lookup = palloc0(sizeof(Lookup));
@@ -106,6 +115,7 @@ lookup_begin(StreamTable *table, const TableDesc *layout)
 	lookup->context = CurrentMemoryContext;
 	lookup->table = table;
 	lookup->layout = layout;
+	lookup->destination = destination;
 	lookup->owner = root->rd_rel->relowner;
 	lookup->is_partitioned = root->rd_rel->relkind == RELKIND_PARTITIONED_TABLE;
 	lookup->names = palloc(sizeof(char *) * layout->key_count);
@@ -173,32 +183,75 @@ key_datums(const Lookup *lookup, const Value *key, Bitmapset **refused)
 	return datums;
 }
 
-/* InvalidOid if there is no such row. */
-static Oid
-find_row(const Lookup *lookup, const Value *key, ItemPointer place)
+typedef struct Match
+{
+	Oid partition;
+	ItemPointerData place;
+} Match;
+
+/* The rows whose key is equal to SQL.  There are several if that is not how its index compares. */
+static List *
+find_rows(const Lookup *lookup, const Value *key)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	RoleSwitch previous = role_assume(lookup->owner);
 	Bitmapset *refused = NULL;
 	Datum *datums = key_datums(lookup, key, &refused);
-	Oid partition = InvalidOid;
-	bool isnull;
+	List *matches = NIL;
+	uint64 count = 0;
 
 	SPI_connect();
 	if (datums != NULL && refused == NULL &&
-		SPI_execute_plan(lookup->table->lookup_plan, datums, NULL, true, 1) > 0 &&
-		SPI_processed > 0)
+		SPI_execute_plan(lookup->table->lookup_plan, datums, NULL, true, 0) > 0)
+		count = SPI_processed;
+	MemoryContextSwitchTo(caller);
+	for (uint64 i = 0; i < count; i++)
 	{
-		HeapTuple tuple = SPI_tuptable->vals[0];
+		Match *match = palloc(sizeof(Match));
+		Datum values[2];
+		bool nulls[2];
 
-		partition = DatumGetObjectId(SPI_getbinval(tuple, SPI_tuptable->tupdesc, 1, &isnull));
-		*place =
-			*(ItemPointer) DatumGetPointer(SPI_getbinval(tuple, SPI_tuptable->tupdesc, 2, &isnull));
+		heap_deform_tuple(SPI_tuptable->vals[i], SPI_tuptable->tupdesc, values, nulls);
+		*match = (Match){DatumGetObjectId(values[0]), *(ItemPointer) DatumGetPointer(values[1])};
+		matches = lappend(matches, match);
 	}
 	SPI_finish();
 	role_restore(previous);
-	MemoryContextSwitchTo(caller);
-	return partition;
+	return matches;
+}
+
+static Bytes
+spell_key(const Lookup *lookup, const Value *key)
+{
+	StringInfoData spelling;
+	Refusal refusal;
+
+	initStringInfo(&spelling);
+	if (lookup->destination == NULL)
+		text_key_append(&spelling, lookup->layout, key, bytes_of_string(","));
+	else if (!destination_encode_key(lookup->destination, key, &spelling, &refusal))
+		spelling.len = 0;
+	return bytes_of_buffer(&spelling);
+}
+
+/* Keys that are equal to SQL, such as 1.0 and 1.00, can be different ones to a service. */
+static bool
+is_spelled_alike(const Lookup *lookup, const Value *key, const TableDesc *now, const Value *row)
+{
+	const TableDesc *layout = lookup->layout;
+	Value *own = palloc0(sizeof(Value) * layout->column_count);
+
+	for (int i = 0; i < layout->key_count; i++)
+	{
+		const Column *part = &layout->columns[layout->key[i]];
+		const Column *column = table_column_by_number(now, part->number);
+
+		/* A table that has been retyped is about to be swept in its new layout. */
+		if (column == NULL || !value_types_match(&column->type, &part->type))
+			return true;
+		own[layout->key[i]] = row[column - now->columns];
+	}
+	return bytes_equal(spell_key(lookup, key), spell_key(lookup, own));
 }
 
 static Value *
@@ -228,24 +281,30 @@ read_row(Oid partition_id, ItemPointer place, Source **source)
 Value *
 lookup_row(Lookup *lookup, const Value *key, Source **source)
 {
-	ItemPointerData place;
 	Value *row = NULL;
-	Oid partition;
+	List *matches;
+	ListCell *cell;
 
 	PushActiveSnapshot(GetLatestSnapshot());
 	progress_note_read();
-	partition = find_row(lookup, key, &place);
-	if (OidIsValid(partition))
-		row = read_row(partition, &place, source);
+	matches = find_rows(lookup, key);
+	foreach (cell, matches)
+	{
+		Match *match = lfirst(cell);
+
+		row = read_row(match->partition, &match->place, source);
+		if (row != NULL && is_spelled_alike(lookup, key, (*source)->table, row))
+			break;
+		row = NULL;
+	}
 	PopActiveSnapshot();
 	return row;
 }
 
 static Place *
-make_place(const Lookup *lookup, Relation partition)
+make_place(Lookup *lookup, Relation partition, List *bounds)
 {
 	Place *place = palloc0(sizeof(Place));
-	List *bounds = RelationGetPartitionQual(partition);
 	Bitmapset *unknown = NULL;
 
 	pull_varattnos((Node *) bounds, 1, &unknown);
@@ -262,8 +321,11 @@ make_place(const Lookup *lookup, Relation partition)
 	place->slot =
 		MakeTupleTableSlot(CreateTupleDescCopy(RelationGetDescr(partition)), &TTSOpsVirtual);
 	ExecStoreAllNullTuple(place->slot);
-	if (bms_is_empty(unknown))
+	place->needs_other_columns = !bms_is_empty(unknown);
+	if (!place->needs_other_columns)
 		place->bounds = ExecInitCheck((List *) expression_planner((Expr *) bounds), NULL);
+	if (lookup->bounds_context == NULL)
+		lookup->bounds_context = CreateStandaloneExprContext();
 	return place;
 }
 
@@ -276,28 +338,23 @@ make_places(Lookup *lookup)
 	ListCell *cell;
 
 	foreach (cell, partitions)
-		lookup->places = lappend(lookup->places, make_place(lookup, lfirst(cell)));
+		lookup->places =
+			lappend(lookup->places,
+					make_place(lookup, lfirst(cell), RelationGetPartitionQual(lfirst(cell))));
 	membership_close_partitions(partitions);
-	lookup->bounds_context = CreateStandaloneExprContext();
 	MemoryContextSwitchTo(previous);
 }
 
-bool
-lookup_has_place_for(Lookup *lookup, const Value *key)
+/* Gives when_unsure if a place's bounds are about a part of the key that its type refuses. */
+static bool
+is_in_any_place(const Lookup *lookup, List *places, const Value *key, bool when_unsure)
 {
-	RoleSwitch previous;
 	Bitmapset *refused = NULL;
-	Datum *datums;
+	Datum *datums = key_datums(lookup, key, &refused);
 	bool found = false;
 	ListCell *cell;
 
-	if (!lookup->is_partitioned)
-		return true;
-	previous = role_assume(lookup->owner);
-	if (lookup->bounds_context == NULL)
-		make_places(lookup);
-	datums = key_datums(lookup, key, &refused);
-	foreach (cell, lookup->places)
+	foreach (cell, places)
 	{
 		Place *place = lfirst(cell);
 
@@ -309,10 +366,72 @@ lookup_has_place_for(Lookup *lookup, const Value *key)
 			place->slot->tts_isnull[place->indexes[i]] = bms_is_member(i, refused);
 		}
 		lookup->bounds_context->ecxt_scantuple = place->slot;
-		found = bms_overlap(refused, place->deciding) ||
-				ExecCheck(place->bounds, lookup->bounds_context);
+		found = bms_overlap(refused, place->deciding)
+					? when_unsure
+					: ExecCheck(place->bounds, lookup->bounds_context);
+		ResetExprContext(lookup->bounds_context);
 	}
-	ResetExprContext(lookup->bounds_context);
+	return found;
+}
+
+bool
+lookup_has_place_for(Lookup *lookup, const Value *key)
+{
+	RoleSwitch previous;
+	bool found;
+
+	if (!lookup->is_partitioned)
+		return true;
+	previous = role_assume(lookup->owner);
+	if (lookup->places == NIL)
+		make_places(lookup);
+	found = is_in_any_place(lookup, lookup->places, key, true);
+	role_restore(previous);
+	return found;
+}
+
+/* Has a column been retyped since the bounds were made, or has something that they use gone? */
+static bool
+is_outdated(Node *node, void *root)
+{
+	if (node == NULL)
+		return false;
+	if (IsA(node, Var))
+		return ((Var *) node)->vartype !=
+			   get_atttype(RelationGetRelid((Relation) root), ((Var *) node)->varattno);
+	if (IsA(node, FuncExpr))
+	{
+		const FuncExpr *call = (FuncExpr *) node;
+
+		if (!SearchSysCacheExists1(PROCOID, ObjectIdGetDatum(call->funcid)) ||
+			(call->funcid == F_SATISFIES_HASH_PARTITION &&
+			 !SearchSysCacheExists1(RELOID, linitial_node(Const, call->args)->constvalue)))
+			return true;
+	}
+	return expression_tree_walker(node, is_outdated, root);
+}
+
+bool
+lookup_use_bounds(Lookup *lookup, Node *bounds)
+{
+	Relation root = table_open(lookup->table->relation, AccessShareLock);
+	RoleSwitch previous = role_assume(lookup->owner);
+	Place *place = NULL;
+
+	if (!is_outdated(bounds, root))
+		place = make_place(lookup, root, make_ands_implicit((Expr *) bounds));
+	role_restore(previous);
+	table_close(root, NoLock);
+	lookup->given_places = list_make1(place);
+	return place != NULL && !place->needs_other_columns;
+}
+
+bool
+lookup_is_within_bounds(Lookup *lookup, const Value *key)
+{
+	RoleSwitch previous = role_assume(lookup->owner);
+	bool found = is_in_any_place(lookup, lookup->given_places, key, false);
+
 	role_restore(previous);
 	return found;
 }

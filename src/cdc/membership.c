@@ -17,6 +17,7 @@
 #include "utils/rel.h"
 
 #include "cdc/checks.h"
+#include "cdc/ddl.h"
 #include "cdc/membership.h"
 #include "cdc/options.h"
 #include "delivery/attempt.h"
@@ -112,15 +113,17 @@ membership_has_changed(const Subscription *subscription, Oid urgent)
 
 	/* Without it no table would seem to be published, and the stream would be skipped. */
 	GetPublicationByName(subscription->publication, false);
-	return catalog_query("SELECT FROM gcsink.changed_partitions($1::integer) LIMIT 1",
+	return ddl_has_traces(subscription->id) ||
+		   catalog_query("SELECT FROM gcsink.changed_partitions($1::integer) LIMIT 1",
 						 PARAM_INT(subscription->id))
-			   .count > 0;
+				   .count > 0;
 }
 
 void
 membership_record(const Subscription *subscription, bool copy)
 {
 	GetPublicationByName(subscription->publication, false);
+	ddl_take_traces(subscription->id);
 	catalog_query("SELECT gcsink.record_partitions($1::integer, $2)", PARAM_INT(subscription->id),
 				  PARAM_BOOL(copy));
 }

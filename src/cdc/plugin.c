@@ -9,6 +9,7 @@
 
 #include "access/htup_details.h"
 #include "commands/defrem.h"
+#include "nodes/makefuncs.h"
 #include "replication/logical.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
@@ -138,9 +139,9 @@ static void
 announce_partition(LogicalDecodingContext *decoding, Source *source)
 {
 	begin_message(decoding, false);
-	record_write_partition(decoding->out, source->root, source->unannounced);
+	record_write_partition(decoding->out, source->root, source->partition);
 	OutputPluginWrite(decoding, false);
-	source->unannounced = InvalidOid;
+	source->is_announced = true;
 }
 
 /* Only here are the catalogs as they were, and by delivery the table may be gone. */
@@ -156,8 +157,8 @@ announce_if_unreadable(LogicalDecodingContext *decoding, Source *source, Oid own
 }
 
 static void
-send_change(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, Source *source,
-			Operation operation, const Value *new_row, const Value *old_row)
+begin_change(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, Source *source,
+			 const Value *new_row)
 {
 	Plugin *plugin = decoding->output_plugin_private;
 
@@ -165,12 +166,22 @@ send_change(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, Source *sou
 		send_transaction(decoding, OPERATION_BEGIN, txn);
 	plugin->sent_begin = true;
 	describe_table(decoding, source);
-	if (OidIsValid(plugin->owner) && OidIsValid(source->unannounced))
+	if (OidIsValid(plugin->owner) && OidIsValid(source->partition) &&
+		(!source->is_announced ||
+		 (new_row != NULL && row_lacks_value(new_row, source->table->column_count))))
 		announce_partition(decoding, source);
 	if (OidIsValid(plugin->owner) && unlikely(!source->is_readable))
 		announce_if_unreadable(decoding, source, plugin->owner);
-
 	begin_message(decoding, true);
+}
+
+static void
+send_change(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, Source *source,
+			Operation operation, const Value *new_row, const Value *old_row)
+{
+	Plugin *plugin = decoding->output_plugin_private;
+
+	begin_change(decoding, txn, source, new_row);
 	if (plugin->as_json)
 		json_write_change(decoding->out, operation, source->table, new_row, old_row);
 	else
@@ -221,6 +232,39 @@ on_change(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, Relation rela
 	MemoryContextReset(plugin->change_context);
 }
 
+/* They go with the change, since the partitions may have gone by the time that it is read. */
+static void
+send_truncated_bounds(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, Oid root,
+					  Relation relations[], int count)
+{
+	Plugin *plugin = decoding->output_plugin_private;
+	List *bounds = NIL;
+	Relation last = NULL;
+	Value text;
+
+	for (int i = 0; i < count; i++)
+	{
+		if (source_get(plugin->sources, relations[i])->root != root)
+			continue;
+		last = relations[i];
+		bounds = lappend(bounds, partition_bounds(RelationGetRelid(last)));
+	}
+	text = value_text(bytes_of_string(nodeToString(make_orclause(bounds))));
+	begin_change(decoding, txn, source_get(plugin->sources, last), NULL);
+	record_write_change(decoding->out, OPERATION_TRUNCATE_PARTITION, root, 1, &text, NULL);
+	OutputPluginWrite(decoding, true);
+}
+
+Node *
+plugin_read_bounds(const Record *record)
+{
+	Column column = {.type = {KIND_TEXT}};
+	Value text;
+
+	record_read_rows(record, &(TableDesc){.columns = &column, .column_count = 1}, &text, NULL);
+	return stringToNode(bytes_copy(text.bytes).data);
+}
+
 static void
 on_truncate(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, int count,
 			Relation relations[], ReorderBufferChange *change)
@@ -239,10 +283,12 @@ on_truncate(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, int count,
 		if (!source->publishes[OPERATION_TRUNCATE] || list_member_oid(sent, source->root))
 			continue;
 		sent = lappend_oid(sent, source->root);
-		send_change(decoding, txn, source,
-					list_member_oid(truncated, source->root) ? OPERATION_TRUNCATE
-															 : OPERATION_TRUNCATE_PARTITION,
-					NULL, NULL);
+		if (list_member_oid(truncated, source->root))
+			send_change(decoding, txn, source, OPERATION_TRUNCATE, NULL, NULL);
+		else if (OidIsValid(plugin->owner))
+			send_truncated_bounds(decoding, txn, source->root, relations, count);
+		else
+			send_change(decoding, txn, source, OPERATION_TRUNCATE_PARTITION, NULL, NULL);
 	}
 	MemoryContextSwitchTo(previous);
 	MemoryContextReset(plugin->change_context);

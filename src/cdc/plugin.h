@@ -7,8 +7,12 @@
 
 #include "replication/logical.h"
 
-/* Has it send OPERATION_PARTITION and OPERATION_UNREADABLE records.  The format must be protobuf.
- */
+#include "change/record.h"
+
+/* Has it send what only a subscription needs.  The format must be protobuf. */
 extern void plugin_serve_subscription(LogicalDecodingContext *decoding, Oid owner);
+
+/* Of such an OPERATION_TRUNCATE_PARTITION: what the rows satisfied, over the table's columns. */
+extern Node *plugin_read_bounds(const Record *record);
 
 #endif

@@ -54,7 +54,7 @@ delete_vanished_rows(StreamTable *table)
 
 	table_use_layout(table, NULL, table->sweep->description);
 	worker_begin();
-	lookup = lookup_begin(table, table->shape->source);
+	lookup = lookup_begin(table, table->shape->source, table->sweep->destination);
 	MemoryContextSwitchTo(
 		AllocSetContextCreate(CurrentMemoryContext, "gcsink sweep step", ALLOCSET_DEFAULT_SIZES));
 	done = lookup == NULL;
@@ -71,25 +71,67 @@ delete_vanished_rows(StreamTable *table)
 	return done;
 }
 
-static void
+/* NULL if the table has been dropped. */
+static RemoteScan *
 begin_sweep(StreamTable *table)
 {
 	const TableSetup *setup = &table->state.setup;
 	MemoryContext context =
 		AllocSetContextCreate(TopMemoryContext, "gcsink sweep", ALLOCSET_DEFAULT_SIZES);
 	Shape *shape;
+	RemoteScan *scan;
 
 	progress_record_all();
 	worker_begin();
 	MemoryContextSwitchTo(context);
 	shape = shape_make(setup, stream.connection, setup->description);
-	table->sweep = remote_scan_begin(destination_open(stream.connection, shape->remote),
-									 table->relation, shape->marks_deletes, KEY_AS_ORIGIN);
+	scan = remote_scan_begin(destination_open(stream.connection, shape->remote), table->relation,
+							 shape->marks_deletes, KEY_AS_ORIGIN);
 	worker_commit(false);
-	if (table->sweep == NULL)
+	if (scan == NULL)
 		MemoryContextDelete(context);
 	else
-		table->sweep->takes_any_text = true;
+		scan->takes_any_text = true;
+	return scan;
+}
+
+/* The stream does not say which rows the partitions held, or what values a mark should keep. */
+bool
+reconcile_truncate_partitions(StreamTable *table, Node *bounds, Stamp stamp,
+							  TimestampTz commit_time)
+{
+	RemoteScan *scan = begin_sweep(table);
+	SourceChange deletion = {OPERATION_DELETE, NULL, NULL, stamp, commit_time, true};
+	bool can_tell;
+
+	if (scan == NULL)
+		return true;
+	table_use_layout(table, NULL, scan->description);
+	CRASH_POINT("before_truncate");
+	do
+	{
+		Lookup *lookup;
+
+		worker_begin();
+		lookup = lookup_begin(table, table->shape->source, NULL);
+		can_tell = lookup != NULL && lookup_use_bounds(lookup, bounds);
+		MemoryContextSwitchTo(AllocSetContextCreate(CurrentMemoryContext, "gcsink truncate step",
+													ALLOCSET_DEFAULT_SIZES));
+		for (int i = 0; can_tell && i < SWEEP_STEP_ROWS && !writer_is_full(table->writer); i++)
+		{
+			deletion.old_row = remote_scan_next(scan);
+			if (deletion.old_row == NULL)
+				break;
+			if (lookup_is_within_bounds(lookup, deletion.old_row))
+				shape_put(table->shape, table->writer, &deletion);
+		}
+		worker_commit(false);
+		progress_make_room();
+	} while (can_tell && !scan->at_end);
+	CRASH_POINT("after_truncate");
+	remote_scan_warn(scan);
+	MemoryContextDelete(scan->context);
+	return can_tell;
 }
 
 /* Removes remote rows that the source no longer has.  After a crash it begins again. */
@@ -97,7 +139,7 @@ void
 reconcile_sweep_step(StreamTable *table)
 {
 	if (table->sweep == NULL)
-		begin_sweep(table);
+		table->sweep = begin_sweep(table);
 	if (table->sweep != NULL)
 	{
 		if (!delete_vanished_rows(table))
@@ -135,7 +177,7 @@ send_again(StreamTable *table, Bytes frame, bool delete_anywhere)
 	layout = table_decode(description);
 	new_row = palloc(sizeof(Value) * layout->column_count);
 	old_row = palloc(sizeof(Value) * layout->column_count);
-	lookup = lookup_begin(table, layout);
+	lookup = lookup_begin(table, layout, destination_open(stream.connection, layout));
 	MemoryContextSwitchTo(
 		AllocSetContextCreate(CurrentMemoryContext, "gcsink row again", ALLOCSET_DEFAULT_SIZES));
 
@@ -201,8 +243,10 @@ reconcile_repair_step(StreamTable *table)
 	Rows rows;
 	int64 number = 0;
 
+	/* The short ones are ddl.c's. */
 	worker_begin();
-	rows = catalog_query("SELECT * FROM gcsink.repairs WHERE writer = $1 ORDER BY number LIMIT 1",
+	rows = catalog_query("SELECT * FROM gcsink.repairs WHERE writer = $1 AND length(frame) > 4"
+						 " ORDER BY number LIMIT 1",
 						 PARAM_INT(table->state.writer_id));
 	if (rows.count > 0)
 	{

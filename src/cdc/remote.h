@@ -15,13 +15,13 @@ typedef struct RemoteScan
 	Bytes description;	   /* of its rows */
 	int64 unreadable_rows; /* left out so far, for a key or value that is not of its type */
 	bool takes_any_text;   /* set it to get rows with text that the type refuses, as they are */
+	bool at_end;
 
 	/* Private. */
 	Oid owner;
 	Codec **codecs;
 	void *scan;
 	Value *row;
-	bool at_end;
 	const char *first_fault;
 } RemoteScan;
 

@@ -10,6 +10,8 @@
 #include "lib/ilist.h"
 #include "nodes/makefuncs.h"
 #include "optimizer/optimizer.h"
+#include "partitioning/partbounds.h"
+#include "utils/builtins.h"
 #include "utils/hsearch.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
@@ -236,7 +238,7 @@ build_source(Relation relation, List *publication_names)
 	if (relation->rd_rel->relispartition)
 		ancestors = get_partition_ancestors(RelationGetRelid(relation));
 	source->root = ancestors != NIL ? llast_oid(ancestors) : RelationGetRelid(relation);
-	source->unannounced = ancestors != NIL ? RelationGetRelid(relation) : InvalidOid;
+	source->partition = ancestors != NIL ? RelationGetRelid(relation) : InvalidOid;
 	root = RelationIdGetRelation(source->root);
 	source->table =
 		table_describe(root, published_columns(source->root, publications), &source->codecs);
@@ -386,4 +388,40 @@ source_convert_row(Source *source, TupleTableSlot *slot, Value *row)
 		row[i] = datum_to_value(source->codecs[i], slot->tts_values[source->indexes[i]],
 								slot->tts_isnull[source->indexes[i]]);
 	return true;
+}
+
+bool
+row_lacks_value(const Value *row, int column_count)
+{
+	for (int i = 0; i < column_count; i++)
+	{
+		if (row[i].form == VALUE_ABSENT)
+			return true;
+	}
+	return false;
+}
+
+/* RelationGetPartitionQual() would have decoding wait for whoever has locked the parent today. */
+Expr *
+partition_bounds(Oid partition)
+{
+	List *ancestors = get_partition_ancestors(partition);
+	Relation root = RelationIdGetRelation(llast_oid(ancestors));
+	List *bounds = NIL;
+	ListCell *cell;
+
+	foreach (cell, ancestors)
+	{
+		Relation parent = RelationIdGetRelation(lfirst_oid(cell));
+		HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(partition));
+		bool isnull;
+		Datum stored = SysCacheGetAttr(RELOID, tuple, Anum_pg_class_relpartbound, &isnull);
+		List *own = get_qual_from_partbound(parent, stringToNode(TextDatumGetCString(stored)));
+
+		bounds = list_concat(bounds, map_partition_varattnos(own, 1, root, parent));
+		partition = RelationGetRelid(parent);
+		RelationClose(parent);
+	}
+	RelationClose(root);
+	return make_ands_explicit(bounds);
 }

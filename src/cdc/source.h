@@ -28,8 +28,9 @@ typedef struct Source
 
 	bool *in_identity; /* per column: is its old value logged? */
 	bool has_identity;
-	Oid unannounced;  /* the partition, until the plugin has named it to its reader */
-	bool is_readable; /* the plugin has found that its subscription's owner may read the table */
+	Oid partition;	   /* InvalidOid unless it is one */
+	bool is_announced; /* the plugin has named the partition to its reader */
+	bool is_readable;  /* the plugin has found that its subscription's owner may read the table */
 
 	/* Private. */
 	int *indexes;								/* per column, into a tuple of the partition */
@@ -57,5 +58,11 @@ extern bool source_convert_change(Source *source, Operation *operation, HeapTupl
 
 /* The same for a row that is read from the table. */
 extern bool source_convert_row(Source *source, TupleTableSlot *slot, Value *row);
+
+/* Has the WAL left out an unchanged TOAST value of this new row? */
+extern bool row_lacks_value(const Value *row, int column_count);
+
+/* What the rows of a partition satisfy, over the columns of its root.  It takes no lock. */
+extern Expr *partition_bounds(Oid partition);
 
 #endif

@@ -74,6 +74,8 @@ typedef struct StreamTable
 	const TableDesc *layout; /* NULL unless the writer is using it */
 	Value *new_row;
 	Value *old_row;
+	Oid partition;	  /* the last that the stream has named */
+	HTAB *remembered; /* see recall.c; usually NULL */
 
 	/* The layout that the writer is using, if shape is set. */
 	MemoryContext shape_context;
@@ -99,6 +101,7 @@ typedef struct Stream
 	TimestampTz doubt_since;
 	StreamTable *at_hand; /* the table that an error would be about, or NULL */
 
+	Bytes unapplied;	 /* the rest of the frame at hand */
 	StreamPosition put;	 /* all up to here is with the writers, or beyond */
 	XLogRecPtr read_lsn; /* rows that were read from tables are no newer than this */
 	uint64 copy_ordinal;
@@ -154,20 +157,41 @@ extern void copy_step(StreamTable *table);
 
 /* reconcile.c */
 extern void reconcile_truncate(StreamTable *table, Destination *destination, Stamp stamp);
+
+/* False, with nothing done, if a key does not tell whether it is within the partitions' bounds. */
+extern bool reconcile_truncate_partitions(StreamTable *table, Node *bounds, Stamp stamp,
+										  TimestampTz commit_time);
 extern void reconcile_sweep_step(StreamTable *table);
 extern void reconcile_retry(StreamTable *table);
 extern void reconcile_repair_step(StreamTable *table);
 
+/* recall.c.  Rows are in the stream's layout, which must be in use. */
+
+/* Outside a transaction.  Fills in what the new row lacks; false if the destination has no row. */
+extern bool recall_values(StreamTable *table, Value *new_row, const Value *old_row);
+
+/* While a table has remembered rows, each of its changes must be noted, or all be forgotten. */
+extern void recall_note(StreamTable *table, const Value *new_row, const Value *old_row);
+extern void recall_forget(void);
+
 /* lookup.c.  Finds source rows by key, within one transaction. */
 typedef struct Lookup Lookup;
 
-/* NULL if the table, or one of the layout's key columns, has been dropped. */
-extern Lookup *lookup_begin(StreamTable *table, const TableDesc *layout);
+/*
+ * NULL if the table, or one of the layout's key columns, has been dropped.  Keys are the same if
+ * they are to the destination, which has that layout; with none, if their text is.
+ */
+extern Lookup *lookup_begin(StreamTable *table, const TableDesc *layout, Destination *destination);
 
 /* The published row that has this key now, laid out as *source says, or NULL. */
 extern Value *lookup_row(Lookup *lookup, const Value *key, Source **source);
 
 /* False if the key can only be that of a partition which has been detached or dropped. */
 extern bool lookup_has_place_for(Lookup *lookup, const Value *key);
+
+/* Sets the bounds, over the table's columns, for the next.  False if keys cannot be held to them.
+ */
+extern bool lookup_use_bounds(Lookup *lookup, Node *bounds);
+extern bool lookup_is_within_bounds(Lookup *lookup, const Value *key);
 
 #endif

@@ -101,6 +101,7 @@ load_tables(Oid only)
 	List *tables = NIL;
 	Rows rows;
 
+	recall_forget();
 	worker_begin();
 	MemoryContextSwitchTo(stream.state_context);
 	rows =
@@ -336,6 +337,8 @@ void
 table_put_read(StreamTable *table, Writer *writer, Operation operation, Value *row,
 			   bool overrides_newer)
 {
+	if (unlikely(table->remembered != NULL))
+		recall_forget();
 	shape_put(table->shape, writer != NULL ? writer : table->writer,
 			  &(SourceChange){.operation = operation,
 							  .new_row = operation == OPERATION_DELETE ? NULL : row,

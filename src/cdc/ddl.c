@@ -1,0 +1,142 @@
+/*
+ * ddl.c
+ *	  Leaving a trace of DDL that could be undone before a subscription's sender has seen it.
+ *
+ * A table that is unlogged for a moment, say, loses changes and then looks as it did.  So such a
+ * statement itself notes the partitions that it has affected.  The trace is a repair whose frame is
+ * just the partition's OID: a new row, since an update could hold up the sender until the commit.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/namespace.h"
+#include "miscadmin.h"
+#include "tcop/utility.h"
+#include "utils/lsyscache.h"
+
+#include "cdc/ddl.h"
+#include "delivery/catalog.h"
+
+static ProcessUtility_hook_type next_utility_hook;
+
+static bool
+sets_unlogged(const AlterTableStmt *statement)
+{
+	ListCell *cell;
+
+	foreach (cell, statement->cmds)
+	{
+		if (lfirst_node(AlterTableCmd, cell)->subtype == AT_SetUnLogged)
+			return true;
+	}
+	return false;
+}
+
+/* InvalidOid unless the statement may take one table out of its publications. */
+static Oid
+leaving_table(const Node *statement)
+{
+	const AlterTableStmt *alter = (AlterTableStmt *) statement;
+	const AlterObjectSchemaStmt *move = (AlterObjectSchemaStmt *) statement;
+
+	if (IsA(statement, AlterTableStmt) && sets_unlogged(alter))
+		return RangeVarGetRelid(alter->relation, NoLock, true);
+	if (IsA(statement, AlterObjectSchemaStmt) && move->objectType == OBJECT_TABLE)
+		return RangeVarGetRelid(move->relation, NoLock, true);
+	return InvalidOid;
+}
+
+/* Other DDL either shows in the stream, or leaves a new OID or xmin when it is undone. */
+static bool
+may_affect_any_table(const Node *statement)
+{
+	switch (nodeTag(statement))
+	{
+		case T_AlterPublicationStmt:
+			return ((AlterPublicationStmt *) statement)->options != NIL;
+		case T_AlterEnumStmt:
+			return ((AlterEnumStmt *) statement)->oldVal != NULL;
+		case T_RenameStmt:
+			return ((RenameStmt *) statement)->renameType == OBJECT_PUBLICATION ||
+				   ((RenameStmt *) statement)->renameType == OBJECT_ATTRIBUTE;
+		default:
+			return false;
+	}
+}
+
+/* This spares a migration of many tables from fingerprinting them all for each. */
+static void
+trace_table(Oid table, Oid old_schema)
+{
+	catalog_query(
+		"INSERT INTO gcsink.repairs (writer, remove_extra, frame)"
+		" SELECT t.writer, false, oidsend(p.partition)"
+		" FROM gcsink.subscription_settings s"
+		"	JOIN gcsink.partition_progress p ON p.subscription = s.id AND p.published"
+		"	JOIN gcsink.table_progress t ON t.subscription = s.id AND t.relation = p.relation"
+		"	JOIN pg_class c ON c.oid = $1"
+		" WHERE (p.partition = $1 OR c.relkind = 'p'"
+		"		AND $1 IN (SELECT pg_partition_ancestors(p.partition)::oid))"
+		"	AND (c.relpersistence = 'u' OR c.relnamespace <> $2 AND EXISTS ("
+		"		SELECT FROM pg_publication b JOIN pg_publication_namespace n ON n.pnpubid = b.oid"
+		"		WHERE b.pubname = s.publication AND n.pnnspid = $2))",
+		PARAM_OID(table), PARAM_OID(old_schema));
+}
+
+static void
+trace_all_tables(void)
+{
+	catalog_query(
+		"INSERT INTO gcsink.repairs (writer, remove_extra, frame)"
+		" SELECT t.writer, false, oidsend(c.partition)"
+		" FROM gcsink.subscription_settings s CROSS JOIN gcsink.changed_partitions(s.id) c"
+		"	JOIN gcsink.table_progress t ON t.subscription = s.id AND t.relation = c.relation"
+		" WHERE c.relisted OR c.retyped OR NOT c.published");
+}
+
+static void
+process_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
+				ProcessUtilityContext context, ParamListInfo parameters,
+				QueryEnvironment *environment, DestReceiver *receiver, QueryCompletion *completion)
+{
+	bool affects_any = may_affect_any_table(plan->utilityStmt);
+	Oid table = leaving_table(plan->utilityStmt);
+	Oid old_schema = OidIsValid(table) ? get_rel_namespace(table) : InvalidOid;
+
+	(next_utility_hook != NULL ? next_utility_hook : standard_ProcessUtility)(
+		plan, query, read_only_tree, context, parameters, environment, receiver, completion);
+	if (!(affects_any || OidIsValid(table)) || IsBinaryUpgrade || !catalog_exists())
+		return;
+	CommandCounterIncrement();
+	if (affects_any)
+		trace_all_tables();
+	else
+		trace_table(table, old_schema);
+}
+
+void
+ddl_register_hook(void)
+{
+	next_utility_hook = ProcessUtility_hook;
+	ProcessUtility_hook = process_utility;
+}
+
+bool
+ddl_has_traces(int32 subscription)
+{
+	return catalog_query("SELECT FROM gcsink.repairs JOIN gcsink.table_progress USING (writer)"
+						 " WHERE subscription = $1 AND length(frame) = 4 LIMIT 1",
+						 PARAM_INT(subscription))
+			   .count > 0;
+}
+
+void
+ddl_take_traces(int32 subscription)
+{
+	catalog_query("WITH traces AS (DELETE FROM gcsink.repairs r USING gcsink.table_progress t"
+				  "	WHERE t.subscription = $1 AND r.writer = t.writer AND length(r.frame) = 4"
+				  "	RETURNING r.frame)"
+				  " UPDATE gcsink.partition_progress SET membership = ''"
+				  " WHERE subscription = $1 AND oidsend(partition) IN (SELECT frame FROM traces)",
+				  PARAM_INT(subscription));
+}

@@ -1,0 +1,179 @@
+"""What happens to a table before its subscription has caught up leaves no wrong row behind."""
+
+from contextlib import contextmanager
+
+import pytest
+
+from subscribing import Subscription, each_service
+
+PARTITIONED = """
+    CREATE TABLE p (id int PRIMARY KEY, n int, big text, list int[]) PARTITION BY RANGE (id);
+    ALTER TABLE p ALTER big SET STORAGE EXTERNAL, ALTER list SET STORAGE EXTERNAL;
+    CREATE TABLE p1 PARTITION OF p FOR VALUES FROM (0) TO (10);
+    CREATE TABLE p2 PARTITION OF p FOR VALUES FROM (10) TO (20);
+    CREATE TABLE p3 PARTITION OF p FOR VALUES FROM (20) TO (30);
+    INSERT INTO p SELECT g, 0, repeat(g::text, 3000), array_fill(g, '{600}')
+    FROM generate_series(1, 29, 3) g"""
+
+# How the destination should end: as the table was at this point.
+KEEP = "CREATE TABLE kept AS TABLE p"
+
+
+@contextmanager
+def lagging(subscription):
+    subscription.wait().call("pause_subscription")
+    yield
+    subscription.call("resume_subscription")
+
+
+def check_kept(subscription):
+    return subscription.check("kept", table_name="p", key=["id"])
+
+
+@pytest.mark.parametrize(
+    ("away", "back"),
+    [
+        ("ALTER TABLE a.t SET UNLOGGED", "ALTER TABLE a.t SET LOGGED"),
+        ("ALTER TABLE a.t SET SCHEMA b", "ALTER TABLE b.t SET SCHEMA a"),
+        (
+            "ALTER PUBLICATION s SET (publish = 'insert')",
+            "ALTER PUBLICATION s SET (publish = 'insert, update, delete, truncate')",
+        ),
+        ("ALTER PUBLICATION s RENAME TO z", "ALTER PUBLICATION z RENAME TO s"),
+        ("ALTER TYPE mood RENAME VALUE 'ok' TO 'x'", "ALTER TYPE mood RENAME VALUE 'x' TO 'ok'"),
+    ],
+    ids=["unlogged", "schema", "actions", "publication", "label"],
+)
+def test_ddl_that_is_undone_before_it_is_seen(db, bigtable, away, back):
+    db.execute("""
+        CREATE SCHEMA a; CREATE SCHEMA b; CREATE TYPE mood AS ENUM ('ok');
+        CREATE TABLE a.t (id int PRIMARY KEY, n int, m mood DEFAULT 'ok');
+        INSERT INTO a.t VALUES (1, 0), (2, 0); SET search_path = public, a, b""")
+    subscription = Subscription(db, bigtable, "TABLES IN SCHEMA a").wait()
+    db.execute(f"{away}; UPDATE t SET n = 1; DELETE FROM t WHERE id = 2; {back}")
+    assert subscription.check("a.t") == 1
+    assert db.value("SELECT count(*) FROM gcsink.repairs") == 0
+
+
+def test_an_appended_table_reports_only_an_absence_of_its_own(db, bigquery):
+    db.execute("CREATE TABLE t (n int); CREATE TABLE u (n int); CREATE SCHEMA b")
+    subscription = Subscription(db, bigquery, "ALL TABLES WITH (publish = 'insert')")
+    with lagging(subscription):
+        db.execute("ALTER TABLE t SET UNLOGGED; INSERT INTO t VALUES (1); ALTER TABLE t SET LOGGED")
+        db.execute("ALTER TABLE u SET SCHEMA b; ALTER TABLE b.u SET SCHEMA public")
+        db.execute("VACUUM FULL u")
+    errors = subscription.wait().table_status("last_error")
+    assert "appended before" in errors["t"]
+    assert errors["u"] is None
+
+
+def test_the_last_truncate_of_a_partition_that_has_left(db, service):
+    db.execute(PARTITIONED)
+    subscription = Subscription(db, service, "TABLE p")
+    with lagging(subscription):
+        db.execute("INSERT INTO p VALUES (11); TRUNCATE p2, p3; INSERT INTO p VALUES (13, 1)")
+        db.execute(KEEP)
+        db.execute("DROP TABLE p1, p3; ALTER TABLE p DETACH PARTITION p2; DELETE FROM p2")
+    assert check_kept(subscription) == 4
+
+
+def test_a_truncate_reaches_only_the_rows_of_its_partition(db, bigtable):
+    db.execute(f"""{PARTITIONED};
+        CREATE TABLE rest (list int[], big text, n int, id int NOT NULL) PARTITION BY HASH (id);
+        CREATE TABLE r0 PARTITION OF rest FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+        CREATE TABLE r1 PARTITION OF rest FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+        ALTER TABLE p ATTACH PARTITION rest DEFAULT;
+        INSERT INTO p SELECT generate_series(30, 40)""")
+    subscription = Subscription(db, bigtable, "TABLE p")
+    with lagging(subscription):
+        db.execute(f"TRUNCATE r0; {KEEP}; DROP TABLE p1")
+        db.execute("TRUNCATE p2; DELETE FROM kept WHERE id BETWEEN 10 AND 19")
+    check_kept(subscription)
+
+
+@pytest.mark.parametrize(
+    ("leave", "options"),
+    [
+        ("ALTER TABLE p DETACH PARTITION p2; UPDATE p2 SET n = -1, big = 'later'", {}),
+        pytest.param("DROP TABLE p2", {}, marks=pytest.mark.soak),
+        pytest.param("ALTER PUBLICATION s DROP TABLE p", {}, marks=pytest.mark.soak),
+        ("DROP TABLE p", {}),
+        ("TRUNCATE p", {"on_truncate": "ignore"}),
+    ],
+    ids=["detach", "drop_partition", "unpublish", "drop_table", "ignored_truncate"],
+)
+def test_the_last_updates_of_large_rows_that_stay(db, service, leave, options):
+    db.execute(PARTITIONED)
+    subscription = Subscription(db, service, "TABLE p", options)
+    with lagging(subscription):
+        db.execute("UPDATE p SET n = 1")
+        db.execute("UPDATE p SET big = repeat('new', 2000) WHERE id = 10")
+        db.execute("UPDATE p SET id = 14 WHERE id = 13; DELETE FROM p WHERE id = 16")
+        db.execute("INSERT INTO p VALUES (16, 0, repeat('again', 2000)); UPDATE p SET n = n + 1")
+        db.execute(KEEP)
+        db.execute(leave)
+    assert check_kept(subscription) == 10
+    assert subscription.status("rejected") == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "stale", "live"),
+    [("citext", "'ann'", "'Ann'"), ("numeric", "1.0", "1.00")],
+    ids=["citext", "numeric"],
+)
+@each_service("bigtable")
+def test_a_stale_key_that_equals_a_live_one(db, service, kind, stale, live):
+    db.execute(f"""CREATE EXTENSION citext; CREATE TABLE t (id {kind} PRIMARY KEY, n int);
+                   INSERT INTO t VALUES ({stale}, 0), ('2.50', 1)""")
+    subscription = Subscription(db, service, "TABLE t").wait()
+    subscription.call("pause_subscription", release_slot=True)
+    db.execute(f"UPDATE t SET id = {live} WHERE n = 0")
+    subscription.call("resync")
+    subscription.wait()
+    assert len(service.rows("t")) == 2
+    assert list(subscription.call("verify")[0].values()) == ["t", 2, 0, 0, 0, None]
+
+
+def test_a_repair_removes_such_a_key(db, bigtable):
+    db.execute("CREATE TABLE t (id numeric PRIMARY KEY, n int); INSERT INTO t VALUES (1.0, 0)")
+    subscription = Subscription(db, bigtable, "TABLE t").wait()
+    row = bigtable.table("t").direct_row(b"1.00")
+    row.set_cell("cf", b"n", bytes(4))
+    row.commit()
+    assert subscription.call("verify", repair=True)[0]["extra"] == 1
+    assert subscription.check() == 1
+
+
+def test_keys_that_only_their_index_tells_apart(db, bigtable):
+    db.execute("""
+        CREATE EXTENSION citext; CREATE TABLE t (id citext NOT NULL, n int, big text);
+        CREATE UNIQUE INDEX exact ON t (id text_ops);
+        ALTER TABLE t REPLICA IDENTITY USING INDEX exact, ALTER big SET STORAGE EXTERNAL;
+        INSERT INTO t VALUES ('a', 0, repeat('a', 5000)), ('A', 0, repeat('A', 5000))""")
+    subscription = Subscription(db, bigtable, "TABLE t").wait()
+    db.execute("UPDATE t SET n = 1")
+    assert subscription.check() == 2
+    subscription.call("resync")
+    assert subscription.check() == 2
+
+
+def test_a_key_that_is_dropped_for_a_load(db, service):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 0)")
+    subscription = Subscription(db, service, "TABLE t")
+    with lagging(subscription):
+        db.execute("ALTER TABLE t DROP CONSTRAINT t_pkey")
+        db.execute("INSERT INTO t VALUES (2, 0), (3, 0)")
+        db.execute("ALTER TABLE t ADD PRIMARY KEY (id)")
+        db.execute("UPDATE t SET n = 1 WHERE id = 2")
+    assert subscription.check() == 3
+
+
+def test_another_replica_identity_for_a_while(db, service):
+    db.execute("""CREATE TABLE t (id int PRIMARY KEY, n int NOT NULL UNIQUE);
+                  INSERT INTO t VALUES (1, 10), (2, 20), (10, 1)""")
+    subscription = Subscription(db, service, "TABLE t")
+    with lagging(subscription):
+        db.execute("ALTER TABLE t REPLICA IDENTITY USING INDEX t_n_key")
+        db.execute("INSERT INTO t VALUES (3, 30); DELETE FROM t WHERE id = 1")
+        db.execute("ALTER TABLE t REPLICA IDENTITY DEFAULT")
+    assert subscription.check() == 3
