@@ -15,6 +15,7 @@ VALUES = {
     "id": ("int", [*range(-3, 25)]),
     "name": ('text COLLATE "C"', WORDS),
     "word": ('varchar(20) COLLATE "und-x-icu"', WORDS),
+    "code": ("char(3)", ["a", "a b", " a", "é", "ab ", "😀#"]),
     "big": ("bigint", [0, 1, -1, 7, 2**63 - 1, -(2**63) + 1]),
     "price": ("numeric(10, 2)", [0, "0.5", "1.50", "-2.25", 100, "99999999.99"]),
     "score": ("float8", [0, 0.5, -1.25, 1024, "NaN", "Infinity", "-Infinity"]),
@@ -28,12 +29,22 @@ VALUES = {
 # These are only compared with, since a column or a service could not hold them.
 OUTLIERS = {
     "id": ("bigint", [2**40, -(2**40)]),
+    "code": ("bpchar", ["a    ", "a bc", "ab", ""]),
+    "score": ("float4", ["-0", 0.5, 0.1]),
     "ratio": ("float8", [0.1, 0.7, 1e-300]),
     "price": ("numeric", ["1.505", "1e-20", "1e40", "NaN"]),
     "day": ("date", ["infinity", "-infinity", "0044-03-15 BC"]),
     "at": ("timestamptz", ["infinity", "12000-01-01Z"]),
 }
-KEYS = [["id"], ["name", "id"], ["name"], ["raw"], ["price", "day", "token"]]
+KEYS = [
+    ["id"],
+    ["name", "id"],
+    ["name"],
+    ["raw"],
+    ["price", "day", "token"],
+    ["code", "ratio"],
+    ["score"],
+]
 AGGREGATES = [
     *["count(*)", "count(word)", "count(DISTINCT name)", "count(DISTINCT score)", "bool_or(flag)"],
     *["sum(id)", "sum(big)", "sum(price)", "sum(score)", "avg(id)", "avg(price)", "avg(score)"],
@@ -131,7 +142,7 @@ class Generator:
             for column in columns
         )
         select = f"SELECT {', '.join(columns)} FROM {{t}} t {self.where()}"
-        return f"{select} ORDER BY {order} {self.limit()}"
+        return f"{select} ORDER BY {order} {self.limit() if self.random.random() < 0.6 else ''}"
 
     def limit(self):
         offset = self.random.choice(["", "", "OFFSET 2"])
@@ -293,7 +304,7 @@ def cases(*keys):
     return [pytest.param(key, id="+".join(key) or "append") for key in keys]
 
 
-@pytest.mark.parametrize("key", cases(*KEYS))
+@pytest.mark.parametrize("key", cases(*KEYS[:-1]))
 def test_bigtable(db, bigtable, key):
     run(db, bigtable, key, 200, seed=1)
 

@@ -5,7 +5,7 @@ from google.cloud.bigquery import SchemaField, Table
 from psycopg import errors
 
 ROWS = 300
-READS = {"bigtable": "ReadRows", "datastore": "Lookup", "bigquery": "jobs.insert"}
+READS = {"bigtable": "ReadRows", "datastore": "Lookup", "bigquery": "jobs.query"}
 
 
 def create_table(db, service, columns="id int, v text", key="id", values="g, 'v' || g", rows=ROWS):
@@ -35,13 +35,12 @@ def rows_read(db, query):
 def test_a_look_up_makes_one_request_and_reads_one_row(db, service):
     create_table(db, service)
     faults = service.faults()
-    before = len(faults.calls(READS[service.name]))
+    before = len(faults.calls())
     scan = explain(db, "SELECT * FROM ft WHERE id = 7")
-    assert len(faults.calls(READS[service.name])) == before + 1
+    assert [call["method"] for call in faults.calls()[before:]] == [READS[service.name]]
     assert (scan["Remote Rows"], scan["Actual Rows"]) == ("by key", 1)
     assert scan["Rows Removed by Filter"] == 0
-    # BigQuery's one job comes with the table's schema, a read session and its rows.
-    assert scan["Remote Requests"] == (5 if service.name == "bigquery" else 1)
+    assert scan["Remote Requests"] == 1
     assert 0 < scan["Remote Bytes"] < explain(db, "SELECT * FROM ft")["Remote Bytes"]
     assert rows_read(db, "SELECT * FROM ft WHERE id = 7 OR id = 9") == 2
 
@@ -67,6 +66,31 @@ def test_explain_makes_no_call(db, service):
 def test_a_numeric_key_is_found_however_it_is_written(db, service):
     create_table(db, service, "id numeric(8, 2), v text", rows=5)
     assert rows_read(db, "SELECT * FROM ft WHERE id IN (3, 4.000)") == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "condition", "count"),
+    [
+        ("char(4)", "g", "= '7'", 1),
+        ("char(4)", "g", "IN ('7      ', '8', '9   x')", 3),
+        ("float8", "g - 1", "IN ('-0', 2, 'NaN')", 2),
+        ("float8", "-(g - 1.0::float8)", "= 0", 1),
+        ("float4", "g / 10.0", "= ANY ('{0.1, 0.5, 1e300}'::float8[])", 1),
+    ],
+)
+def test_padded_and_float_keys_are_looked_up(db, service, kind, values, condition, count):
+    create_table(db, service, f"id {kind}", values=values, rows=20)
+    db.execute("CREATE TABLE twin AS TABLE ft")
+    query = f"SELECT id::text FROM ft WHERE id {condition}"
+    assert sorted(db.rows(query)) == sorted(db.rows(query.replace("ft", "twin")))
+    assert rows_read(db, query) == count
+
+
+def test_a_key_without_a_scale_is_looked_up_where_it_has_one_spelling(db, service):
+    create_table(db, service, "id numeric", values="g * 1.50", rows=20)
+    query = "SELECT id FROM ft WHERE id IN (1.5, 3.0000, 4.4)"
+    assert sorted(db.rows(query)) == [(1.5,), (3,)]
+    assert rows_read(db, query) == (2 if service.name == "bigquery" else 20)
 
 
 @pytest.mark.parametrize("service", ["bigtable", "datastore"], indirect=True)

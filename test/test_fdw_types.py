@@ -136,6 +136,14 @@ def test_round_trips(new_db, service, encoding, letters, count):
     )
     assert back == sent
 
+    # BigQuery sends the rows of a look-up in another form than those of a scan.
+    keys = [row[0] for row in sent]
+    session.execute(
+        f"""DROP TABLE back; {SETTINGS};
+            CREATE TABLE back AS SELECT * FROM ft WHERE id = ANY (ARRAY{keys}); RESET ALL"""
+    )
+    assert session.execute(f"SELECT id, {outputs} FROM back ORDER BY id").fetchall() == sent
+
 
 def create_pair(db, service, written, read):
     """Two views of one remote table."""

@@ -3,7 +3,7 @@
 import pytest
 from psycopg import errors
 
-LOOK_UPS = {"bigtable": "ReadRows", "datastore": "Lookup", "bigquery": "jobs.insert"}
+LOOK_UPS = {"bigtable": "ReadRows", "datastore": "Lookup", "bigquery": "jobs.query"}
 
 
 def create_table(db, service, columns="id int, v text", options=""):

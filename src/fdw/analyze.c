@@ -1,6 +1,6 @@
 /*
  * analyze.c
- *	  ANALYZE of a foreign table, from its first rows and the service's idea of its size.
+ *	  ANALYZE of a foreign table, from a sample and the service's idea of its size.
  */
 #include "postgres.h"
 
@@ -22,8 +22,9 @@ sample_rows(Relation relation, int level, HeapTuple *rows, int wanted_rows, doub
 	TupleDesc type = RelationGetDescr(relation);
 	int column_count = target->table->column_count;
 	bool *wanted = memset(palloc(sizeof(bool) * column_count), true, sizeof(bool) * column_count);
-	Reader *reader =
-		reader_begin(target, &(ReadSpec){.scan.wanted = wanted, .before = FirstCommandId});
+	ScanAccount account = {0};
+	ScanSpec spec = {wanted, .sample_rows = wanted_rows + 1, .account = &account};
+	Reader *reader = reader_begin(target, &(ReadSpec){spec, .before = FirstCommandId});
 	RowBuilder *builder = row_builder_create(target, NULL);
 	Value *row = palloc0(sizeof(Value) * column_count);
 	Datum *values = palloc0(sizeof(Datum) * type->natts);
@@ -33,6 +34,7 @@ sample_rows(Relation relation, int level, HeapTuple *rows, int wanted_rows, doub
 	int count = 0;
 	bool has_more;
 
+	*total = account.is_sampled ? reader_estimate(reader) : 0;
 	for (;;)
 	{
 		MemoryContext previous = MemoryContextSwitchTo(context);
@@ -49,7 +51,8 @@ sample_rows(Relation relation, int level, HeapTuple *rows, int wanted_rows, doub
 	}
 
 	*dead = 0;
-	*total = has_more ? reader_estimate(reader) : 0;
+	if (has_more && !account.is_sampled)
+		*total = reader_estimate(reader);
 	*total = Max(*total, count + has_more);
 	reader_end(reader);
 	MemoryContextDelete(context);

@@ -4,6 +4,8 @@
  */
 #include "postgres.h"
 
+#include <math.h>
+
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
@@ -18,6 +20,7 @@
 struct Filter
 {
 	const TableDesc *table;
+	bool has_key;
 	List *conditions;
 	List *operands; /* of ExprState */
 	List *codecs;
@@ -27,12 +30,13 @@ static List *evaluate_all(const Filter *filter, List *planned, ExprContext *cont
 						  bool *is_complete);
 
 Filter *
-filter_begin(const TableDesc *table, List *conditions, List *operands, PlanState *parent)
+filter_begin(const Destination *destination, List *conditions, List *operands, PlanState *parent)
 {
 	Filter *filter = palloc(sizeof(Filter));
 	ListCell *cell;
 
-	*filter = (Filter){table, conditions, ExecInitExprList(operands, parent)};
+	*filter = (Filter){destination->table, destination->mode != WRITE_APPEND, conditions,
+					   ExecInitExprList(operands, parent)};
 	foreach (cell, operands)
 		filter->codecs = lappend(filter->codecs, codec_of_type(exprType(lfirst(cell))));
 	return filter;
@@ -159,8 +163,9 @@ evaluate(const Filter *filter, List *planned, ExprContext *context, bool *is_com
 	if (condition->test == TEST_OR)
 		merge_alternatives(condition);
 	else if (planned_item(planned, PLANNED_OPERAND) >= 0 &&
-			 !set_values(condition, evaluate_operand(filter, planned, condition->column, context),
-						 planned_item(planned, PLANNED_SHAPE), is_complete))
+			 ((planned_item(planned, PLANNED_IS_FOR_KEY) && !filter->has_key) ||
+			  !set_values(condition, evaluate_operand(filter, planned, condition->column, context),
+						  planned_item(planned, PLANNED_SHAPE), is_complete)))
 	{
 		*condition = (Condition){TEST_AND};
 		*is_complete = false;
@@ -209,7 +214,7 @@ as_stored(const ValueType *type, Value value)
 {
 	Datum number;
 
-	if (type->kind != KIND_NUMERIC)
+	if (type->kind != KIND_NUMERIC || type->precision == 0)
 		return value;
 	number = DirectFunctionCall3(numeric_in, CStringGetDatum(bytes_copy(value.bytes).data),
 								 ObjectIdGetDatum(InvalidOid), Int32GetDatum(-1));
@@ -217,12 +222,32 @@ as_stored(const ValueType *type, Value value)
 	return value_text(bytes_of_string(DatumGetCString(DirectFunctionCall1(numeric_out, number))));
 }
 
-bool
-conditions_list_keys(const TableDesc *table, List *conditions, List **keys)
+/* Adds a copy of the key for each stored value that equals this one: two for 0, as -0 does too. */
+static List *
+extend_key(List *keys, const TableDesc *table, const Value *key, int column, Value value)
 {
+	const ValueType *type = &table->columns[column].type;
 	Size row_size = sizeof(Value) * table->column_count;
+	int count = value.form == VALUE_REAL && value.real == 0 ? 2 : 1;
 
-	*keys = list_make1(palloc0(row_size));
+	if (type->kind == KIND_FLOAT32 && !isnan(value.real) && value.real != (float) value.real)
+		return keys;
+	for (int i = 0; i < count; i++)
+	{
+		Value *longer = memcpy(palloc(row_size), key, row_size);
+
+		longer[column] = i == 0 ? as_stored(type, value) : value_real(-value.real);
+		keys = lappend(keys, longer);
+	}
+	return keys;
+}
+
+bool
+conditions_list_keys(const Destination *destination, List *conditions, List **keys)
+{
+	const TableDesc *table = destination->table;
+
+	*keys = list_make1(palloc0(sizeof(Value) * table->column_count));
 	for (int part = 0; part < table->key_count; part++)
 	{
 		int column = table->key[part];
@@ -231,20 +256,16 @@ conditions_list_keys(const TableDesc *table, List *conditions, List **keys)
 		List *longer = NIL;
 		ListCell *cell;
 
-		/* Equal numbers may be different keys, as 1.0 and 1.00 are, or 0 and -0. */
-		if (list == NULL || value_kind_form(type->kind) == VALUE_REAL ||
-			(type->kind == KIND_NUMERIC && type->precision == 0) ||
+		/* Equal numbers may be different keys, as 1.0 and 1.00 are. */
+		if (list == NULL ||
+			(type->kind == KIND_NUMERIC && type->precision == 0 &&
+			 !destination->sink->summarizes) ||
 			(int64) list->value_count * list_length(*keys) > MAX_LOOKUP_KEYS)
 			return false;
 		foreach (cell, *keys)
 		{
 			for (int i = 0; i < list->value_count; i++)
-			{
-				Value *key = memcpy(palloc(row_size), lfirst(cell), row_size);
-
-				key[column] = as_stored(type, list->values[i]);
-				longer = lappend(longer, key);
-			}
+				longer = extend_key(longer, table, lfirst(cell), column, list->values[i]);
 		}
 		*keys = longer;
 	}

@@ -9,7 +9,7 @@
 #include "nodes/execnodes.h"
 #include "nodes/pathnodes.h"
 
-#include "sinks/scan_spec.h"
+#include "sinks/sink.h"
 
 /* A planned condition is a list of two: an integer list of these, and the list of its parts. */
 enum
@@ -17,7 +17,9 @@ enum
 	PLANNED_TEST,
 	PLANNED_ATTRIBUTE,
 	PLANNED_OPERAND, /* a position in FilterPlan.operands, or -1 */
-	PLANNED_SHAPE
+	PLANNED_SHAPE,
+	PLANNED_IS_FOR_KEY /* it holds only for a key, which has one spelling; only tests with an
+						  operand have this */
 };
 
 typedef enum OperandShape
@@ -27,6 +29,7 @@ typedef enum OperandShape
 	OPERAND_PATTERN /* of LIKE */
 } OperandShape;
 
+#define SCAN_IS_SORTED (1 << 4)
 #define planned_item(condition, item) list_nth_int(linitial(condition), item)
 
 typedef struct FilterPlan
@@ -54,7 +57,7 @@ extern int operator_strategy(Oid comparator, Oid type);
 
 typedef struct Filter Filter;
 
-extern Filter *filter_begin(const TableDesc *table, List *conditions, List *operands,
+extern Filter *filter_begin(const Destination *destination, List *conditions, List *operands,
 							PlanState *parent);
 
 /*
@@ -64,6 +67,6 @@ extern Filter *filter_begin(const TableDesc *table, List *conditions, List *oper
 extern List *filter_evaluate(const Filter *filter, ExprContext *context, bool *is_complete);
 
 /* Rows with every key that the conditions allow.  False if those are not few, or not known. */
-extern bool conditions_list_keys(const TableDesc *table, List *conditions, List **keys);
+extern bool conditions_list_keys(const Destination *destination, List *conditions, List **keys);
 
 #endif

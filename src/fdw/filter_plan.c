@@ -14,12 +14,14 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/clauses.h"
 #include "optimizer/optimizer.h"
+#include "parser/parse_coerce.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/pg_locale.h"
 #include "utils/typcache.h"
 
 #include "compat.h"
+#include "fdw/fdw.h"
 #include "fdw/filter.h"
 
 typedef struct Matcher
@@ -103,27 +105,55 @@ plain_column(Node *expression, const RelOptInfo *relation)
 			   : NULL;
 }
 
+/* Of a key column of type char(n); -1 for any other. */
+static int32
+padded_key_typmod(const Matcher *matcher, const Var *column)
+{
+	const RelationInfo *info = matcher->relation->fdw_private;
+	int32 typmod = column->vartypmod;
+
+	return list_member_int(info->key, column->varattno) &&
+				   getBaseTypeAndTypmod(column->vartype, &typmod) == BPCHAROID
+			   ? typmod
+			   : -1;
+}
+
 /* Each of the match functions returns a planned condition, or NIL. */
 static List *
 match_operand(Matcher *matcher, Test test, const Var *column, Node *operand, OperandShape shape)
 {
 	int position = list_length(matcher->plan.operands);
+	int32 length = padded_key_typmod(matcher, column);
 
 	if (test == 0 ||
 		bms_is_member((int) matcher->relation->relid, pull_varnos(matcher->root, operand)) ||
 		contain_volatile_functions(operand) || contain_subplans(operand))
 		return NIL;
+
+	/* The cast pads a value as the key is padded.  It may also cut one, which then is no match. */
+	if (length >= 0)
+	{
+		Oid type = shape == OPERAND_ARRAY ? BPCHARARRAYOID : BPCHAROID;
+
+		operand = eval_const_expressions(
+			matcher->root, coerce_to_target_type(NULL, operand, exprType(operand), type, length,
+												 COERCION_EXPLICIT, COERCE_EXPLICIT_CAST, -1));
+		matcher->plan.is_complete = false;
+	}
 	matcher->plan.operands = lappend(matcher->plan.operands, copyObject(operand));
-	return list_make2(list_make4_int(test, column->varattno, position, shape), NIL);
+	return list_make2(list_make5_int(test, column->varattno, position, shape, length >= 0), NIL);
 }
 
 /* The test that "column operator operand" makes, or 0. */
 static Test
-comparison_test(const Var *column, Oid comparator, Oid collation)
+comparison_test(const Matcher *matcher, const Var *column, Oid comparator, Oid collation)
 {
 	Oid negator = get_negator(comparator);
 	int strategy;
 
+	if (padded_key_typmod(matcher, column) >= 0 && get_opcode(comparator) == F_BPCHAREQ &&
+		type_has_plain_equality(TEXTOID, collation))
+		return TEST_ONE_OF;
 	if (!type_has_plain_equality(column->vartype, collation))
 		return 0;
 	strategy = operator_strategy(comparator, column->vartype);
@@ -162,9 +192,9 @@ match_operator(Matcher *matcher, const OpExpr *clause)
 		Oid comparator = side == 0 ? clause->opno : get_commutator(clause->opno);
 
 		if (column != NULL && OidIsValid(comparator))
-			condition =
-				match_operand(matcher, comparison_test(column, comparator, clause->inputcollid),
-							  column, list_nth(clause->args, 1 - side), OPERAND_VALUE);
+			condition = match_operand(
+				matcher, comparison_test(matcher, column, comparator, clause->inputcollid), column,
+				list_nth(clause->args, 1 - side), OPERAND_VALUE);
 	}
 	return condition;
 }
@@ -175,7 +205,8 @@ match_list(Matcher *matcher, const ScalarArrayOpExpr *clause)
 	Var *column = plain_column(linitial(clause->args), matcher->relation);
 	Test test = clause->useOr ? TEST_ONE_OF : TEST_NONE_OF;
 
-	if (column == NULL || comparison_test(column, clause->opno, clause->inputcollid) != test)
+	if (column == NULL ||
+		comparison_test(matcher, column, clause->opno, clause->inputcollid) != test)
 		return NIL;
 	return match_operand(matcher, test, column, lsecond(clause->args), OPERAND_ARRAY);
 }

@@ -2,7 +2,7 @@
  * plan.c
  *	  Planning scans of foreign tables.
  *
- * Conditions, the order and the limit are offered to the sink, and all stay in the plan as well.
+ * Conditions, the order and the limit are offered to the sink, and are all applied here too.
  * Whether a sink can use them depends on the remote schema and on the transaction's own writes,
  * and neither is known until the plan runs.
  */
@@ -65,7 +65,7 @@ estimate_keys(PlannerInfo *root, const RelOptInfo *relation, List *restrictions)
 	return keys;
 }
 
-/* NIL unless equal values of the key columns are always the same remote key. */
+/* NIL if equal values of the key columns can be any number of remote keys. */
 static List *
 lookup_key(const Sink *sink, Oid table)
 {
@@ -87,7 +87,7 @@ lookup_key(const Sink *sink, Oid table)
 			return NIL;
 		get_atttypetypmodcoll(table, attribute, &type, &typmod, &collation);
 		type = getBaseTypeAndTypmod(type, &typmod);
-		if (type == FLOAT4OID || type == FLOAT8OID || (type == NUMERICOID && typmod < 0))
+		if (type == NUMERICOID && typmod < 0 && !sink->summarizes)
 			return NIL;
 		key = list_append_unique_int(key, attribute);
 	}
@@ -111,16 +111,16 @@ get_relation_size(PlannerInfo *root, RelOptInfo *relation, Oid table)
 		relation->rows = Min(relation->rows, keys);
 }
 
-static void
-add_scan_path(PlannerInfo *root, RelOptInfo *relation, double rows, double rows_read, Relids outer)
+static Path *
+make_scan_path(PlannerInfo *root, RelOptInfo *relation, double rows, double rows_read, Relids outer)
 {
 	const RelationInfo *info = relation->fdw_private;
 	Cost startup =
 		info->sink->request_cost * ROW_TRANSFER_COST + relation->baserestrictcost.startup;
 	Cost per_row = ROW_TRANSFER_COST + cpu_tuple_cost + relation->baserestrictcost.per_tuple;
 
-	add_path(relation, (Path *) create_plain_foreignscan_path(
-						   root, relation, rows, startup, startup + per_row * rows_read, outer));
+	return (Path *) create_plain_foreignscan_path(root, relation, rows, startup,
+												  startup + per_row * rows_read, outer);
 }
 
 static bool
@@ -188,15 +188,71 @@ lookup_parameters(PlannerInfo *root, RelOptInfo *relation)
 	return choices;
 }
 
+/* Are the scan's rows those that the query sorts and limits, in an order that a sink can know? */
+static bool
+match_order(PlannerInfo *root, const RelOptInfo *relation, List **order)
+{
+	const Query *query = root->parse;
+	ListCell *cell;
+
+	*order = NIL;
+	if (!bms_equal(relation->relids, root->all_baserels) || query->hasAggs ||
+		query->groupClause != NIL || query->groupingSets != NIL || root->hasHavingQual ||
+		query->distinctClause != NIL || query->hasWindowFuncs || query->hasTargetSRFs)
+		return false;
+	foreach (cell, query->sortClause)
+	{
+		SortGroupClause *clause = lfirst(cell);
+		Node *expression = get_sortgroupclause_expr(clause, query->targetList);
+		Var *column = plain_column(expression, relation);
+		int strategy;
+
+		if (column == NULL || !type_has_plain_order(column->vartype, exprCollation(expression)) ||
+			(strategy = operator_strategy(clause->sortop, column->vartype)) == 0)
+			return false;
+		*order =
+			lappend(*order, list_make3_int(column->varattno, strategy == BTGreaterStrategyNumber,
+										   clause->nulls_first));
+	}
+	return true;
+}
+
+static bool
+has_plain_limit(const Query *query)
+{
+	Node *bounds = (Node *) list_make2(query->limitCount, query->limitOffset);
+
+	return query->limitCount != NULL && query->limitOption != LIMIT_OPTION_WITH_TIES &&
+		   !contain_volatile_functions(bounds) && !contain_subplans(bounds);
+}
+
+/* Where the sink can be given the limit, the few rows are better sorted by a node that knows it. */
+static bool
+should_sort(PlannerInfo *root, const RelOptInfo *relation)
+{
+	const RelationInfo *info = relation->fdw_private;
+	List *order;
+
+	return info->sink->summarizes && match_order(root, relation, &order) &&
+		   !(has_plain_limit(root->parse) &&
+			 filter_plan(root, relation, relation->baserestrictinfo).is_complete);
+}
+
 static void
 get_paths(PlannerInfo *root, RelOptInfo *relation, Oid table)
 {
 	double keys = estimate_keys(root, relation, relation->baserestrictinfo);
 	List *choices = lookup_parameters(root, relation);
+	Path *path = make_scan_path(root, relation, relation->rows, keys > 0 ? keys : relation->tuples,
+								relation->lateral_relids);
 	ListCell *cell;
 
-	add_scan_path(root, relation, relation->rows, keys > 0 ? keys : relation->tuples,
-				  relation->lateral_relids);
+	if (keys == 0 && root->sort_pathkeys != NIL && should_sort(root, relation))
+	{
+		path->pathkeys = root->sort_pathkeys;
+		path->startup_cost = path->total_cost;
+	}
+	add_path(relation, path);
 	foreach (cell, choices)
 	{
 		const ParamPathInfo *choice = lfirst(cell);
@@ -204,7 +260,8 @@ get_paths(PlannerInfo *root, RelOptInfo *relation, Oid table)
 		keys = estimate_keys(root, relation,
 							 list_concat_copy(relation->baserestrictinfo, choice->ppi_clauses));
 		if (keys > 0)
-			add_scan_path(root, relation, Min(keys, choice->ppi_rows), keys, choice->ppi_req_outer);
+			add_path(relation, make_scan_path(root, relation, Min(keys, choice->ppi_rows), keys,
+											  choice->ppi_req_outer));
 	}
 }
 
@@ -254,37 +311,6 @@ locking_flags(PlannerInfo *root, const RelOptInfo *relation)
 	return mark != NULL && mark->strength != LCS_NONE ? SCAN_FOR_UPDATE : 0;
 }
 
-/* Does the query keep just the first few of the scan's rows, in an order that a sink can know? */
-static bool
-match_limit(PlannerInfo *root, const RelOptInfo *relation, List **order)
-{
-	const Query *query = root->parse;
-	Node *bounds = (Node *) list_make2(query->limitCount, query->limitOffset);
-	ListCell *cell;
-
-	if (query->limitCount == NULL || query->limitOption == LIMIT_OPTION_WITH_TIES ||
-		!bms_equal(relation->relids, root->all_baserels) || query->hasAggs ||
-		query->groupClause != NIL || query->groupingSets != NIL || root->hasHavingQual ||
-		query->distinctClause != NIL || query->hasWindowFuncs || query->hasTargetSRFs ||
-		contain_volatile_functions(bounds) || contain_subplans(bounds))
-		return false;
-	foreach (cell, query->sortClause)
-	{
-		SortGroupClause *clause = lfirst(cell);
-		Node *expression = get_sortgroupclause_expr(clause, query->targetList);
-		Var *column = plain_column(expression, relation);
-		int strategy;
-
-		if (column == NULL || !type_has_plain_order(column->vartype, exprCollation(expression)) ||
-			(strategy = operator_strategy(clause->sortop, column->vartype)) == 0)
-			return false;
-		*order =
-			lappend(*order, list_make3_int(column->varattno, strategy == BTGreaterStrategyNumber,
-										   clause->nulls_first));
-	}
-	return true;
-}
-
 static ForeignScan *
 get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path, List *target_list,
 		 List *clauses, Plan *outer_plan)
@@ -299,7 +325,9 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path, 
 
 	filter = filter_plan(root, relation, clauses);
 	flags = locking_flags(root, relation) | (filter.is_complete ? SCAN_IS_COMPLETE : 0);
-	if (match_limit(root, relation, &order))
+	if (path->path.pathkeys != NIL)
+		flags |= SCAN_IS_SORTED;
+	if (match_order(root, relation, &order) && has_plain_limit(root->parse))
 	{
 		Node *offset = root->parse->limitOffset;
 

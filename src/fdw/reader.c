@@ -197,7 +197,10 @@ begin_remote(Reader *reader, const ScanSpec *asked)
 
 	/* Own writes may hide any remote row, and a partial one may make it pass the conditions. */
 	if (overlay_has_rows(reader->overlay))
+	{
 		spec->limit = 0;
+		spec->needs_order = false;
+	}
 	if (overlay_has_partial_rows(reader->overlay))
 		spec->conditions = NIL;
 	reader->remote = destination->sink->scan_begin(destination, spec);

@@ -5,10 +5,14 @@
 #include "postgres.h"
 
 #include "commands/explain.h"
+#include "catalog/pg_collation.h"
 #include "common/int.h"
 #include "executor/executor.h"
+#include "miscadmin.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/tuplesort.h"
+#include "utils/typcache.h"
 
 #include "fdw/fdw.h"
 #include "fdw/filter.h"
@@ -34,6 +38,8 @@ typedef struct ScanExecution
 	MemoryContext pass_context;
 	bool is_in_pass;
 	Reader *reader;
+	Tuplesortstate *sort; /* if the rows must be sorted, and the sink has not done it */
+	TupleTableSlot *sorted_slot;
 
 	/* For EXPLAIN ANALYZE: the last pass, and the sums over all. */
 	bool has_account;
@@ -82,11 +88,15 @@ begin_scan(ForeignScanState *node, int flags)
 		int count = list_length(operands) - 2;
 
 		scan->bounds = ExecInitExprList(list_copy_tail(operands, count), &node->ss.ps);
-		scan->order = plan_order(table, list_nth(plan->fdw_private, SCAN_ORDER));
 		operands = list_truncate(list_copy(operands), count);
 	}
-	scan->filter =
-		filter_begin(table, list_nth(plan->fdw_private, SCAN_FILTER), operands, &node->ss.ps);
+	if (scan->flags & (SCAN_HAS_LIMIT | SCAN_IS_SORTED))
+		scan->order = plan_order(table, list_nth(plan->fdw_private, SCAN_ORDER));
+	if (scan->flags & SCAN_IS_SORTED)
+		scan->sorted_slot = ExecInitExtraTupleSlot(
+			state, node->ss.ss_ScanTupleSlot->tts_tupleDescriptor, &TTSOpsMinimalTuple);
+	scan->filter = filter_begin(scan->target->destination, list_nth(plan->fdw_private, SCAN_FILTER),
+								operands, &node->ss.ps);
 
 	scan->wanted = palloc(sizeof(bool) * table->column_count);
 	for (int i = 0; i < table->column_count; i++)
@@ -129,6 +139,7 @@ evaluate_spec(ForeignScanState *node, ScanExecution *scan, bool account_only)
 		.scan = {.wanted = scan->wanted,
 				 .is_complete = (scan->flags & SCAN_IS_COMPLETE) != 0,
 				 .order = scan->order,
+				 .needs_order = (scan->flags & SCAN_IS_SORTED) != 0,
 				 .summary = scan->summary != NULL ? &scan->summary->request : NULL,
 				 .for_rewrite = (scan->flags & SCAN_FOR_REWRITE) != 0,
 				 .account = &scan->account,
@@ -139,7 +150,7 @@ evaluate_spec(ForeignScanState *node, ScanExecution *scan, bool account_only)
 
 	spec.scan.conditions = filter_evaluate(scan->filter, context, &spec.scan.is_complete);
 	spec.by_key = scan->summary == NULL && target_has_key(scan->target) &&
-				  conditions_list_keys(scan->target->table, spec.scan.conditions, &spec.keys);
+				  conditions_list_keys(scan->target->destination, spec.scan.conditions, &spec.keys);
 	if (scan->bounds != NIL)
 	{
 		int64 count = evaluate_bound(node, linitial(scan->bounds), account_only);
@@ -179,28 +190,84 @@ next_from_child(ForeignScanState *node, TupleTableSlot *slot)
 	return TupIsNull(row) ? slot : ExecCopySlot(slot, row);
 }
 
+static bool
+read_row(ScanExecution *scan, TupleTableSlot *slot)
+{
+	if (!reader_next(scan->reader, scan->row))
+		return false;
+	if (scan->summary != NULL)
+		summary_store(scan->summary, scan->row, slot);
+	else
+		row_build(scan->builder, scan->row, slot->tts_values, slot->tts_isnull,
+				  slot->tts_tupleDescriptor->natts);
+	ExecStoreVirtualTuple(slot);
+	return true;
+}
+
+/* The planner offers an order of text only if it is that of the bytes. */
+static Tuplesortstate *
+begin_sort(const ScanExecution *scan, TupleDesc type)
+{
+	int count = list_length(scan->order);
+	AttrNumber *attributes = palloc(sizeof(AttrNumber) * count);
+	Oid *operators = palloc(sizeof(Oid) * count);
+	Oid *collations = palloc(sizeof(Oid) * count);
+	bool *nulls_first = palloc(sizeof(bool) * count);
+
+	for (int i = 0; i < count; i++)
+	{
+		const Ordering *ordering = list_nth(scan->order, i);
+		const TypeCacheEntry *entry;
+
+		attributes[i] = scan->target->table->columns[ordering->column].number;
+		entry = lookup_type_cache(TupleDescAttr(type, attributes[i] - 1)->atttypid,
+								  TYPECACHE_LT_OPR | TYPECACHE_GT_OPR);
+		operators[i] = ordering->descending ? entry->gt_opr : entry->lt_opr;
+		collations[i] = C_COLLATION_OID;
+		nulls_first[i] = ordering->nulls_first;
+	}
+	return tuplesort_begin_heap(type, count, attributes, operators, collations, nulls_first,
+								work_mem, NULL, TUPLESORT_NONE);
+}
+
+static void
+read_sorted_row(ForeignScanState *node, ScanExecution *scan, TupleTableSlot *slot)
+{
+	if (scan->sort == NULL)
+	{
+		MemoryContext previous = MemoryContextSwitchTo(scan->pass_context);
+
+		scan->sort = begin_sort(scan, slot->tts_tupleDescriptor);
+		MemoryContextSwitchTo(previous);
+		while (read_row(scan, slot))
+		{
+			tuplesort_puttupleslot(scan->sort, slot);
+			ExecClearTuple(slot);
+			ResetExprContext(node->ss.ps.ps_ExprContext);
+			CHECK_FOR_INTERRUPTS();
+		}
+		tuplesort_performsort(scan->sort);
+	}
+	if (tuplesort_gettupleslot(scan->sort, true, false, scan->sorted_slot, NULL))
+		ExecCopySlot(slot, scan->sorted_slot);
+}
+
 static TupleTableSlot *
 iterate_scan(ForeignScanState *node)
 {
 	ScanExecution *scan = node->fdw_state;
 	TupleTableSlot *slot = ExecClearTuple(node->ss.ss_ScanTupleSlot);
 	TransportUsage before = transport_usage;
-	bool has_row;
 
 	if (!scan->is_in_pass)
 		begin_pass(node, scan, false);
-	has_row = scan->reader != NULL && reader_next(scan->reader, scan->row);
+	if ((scan->flags & SCAN_IS_SORTED) && !scan->account.is_sorted)
+		read_sorted_row(node, scan, slot);
+	else if (scan->reader != NULL)
+		read_row(scan, slot);
 	scan->usage.requests += transport_usage.requests - before.requests;
 	scan->usage.bytes_received += transport_usage.bytes_received - before.bytes_received;
-
-	if (!has_row)
-		return scan->reader != NULL ? slot : next_from_child(node, slot);
-	if (scan->summary != NULL)
-		summary_store(scan->summary, scan->row, slot);
-	else
-		row_build(scan->builder, scan->row, slot->tts_values, slot->tts_isnull,
-				  slot->tts_tupleDescriptor->natts);
-	return ExecStoreVirtualTuple(slot);
+	return scan->reader != NULL ? slot : next_from_child(node, slot);
 }
 
 static void
@@ -208,6 +275,12 @@ end_pass(ForeignScanState *node)
 {
 	ScanExecution *scan = node->fdw_state;
 
+	if (scan->sort != NULL)
+	{
+		ExecClearTuple(scan->sorted_slot);
+		tuplesort_end(scan->sort);
+	}
+	scan->sort = NULL;
 	if (scan->reader != NULL)
 		reader_end(scan->reader);
 	scan->reader = NULL;
@@ -238,6 +311,8 @@ explain_scan(ForeignScanState *node, ExplainState *explain)
 		begin_pass(node, scan, true);
 	ExplainPropertyText("Remote Table", scan->target->destination->address, explain);
 	ExplainPropertyText("Remote Rows", describe_rows(scan), explain);
+	if (scan->flags & SCAN_IS_SORTED)
+		ExplainPropertyText("Sorted", scan->account.is_sorted ? "remotely" : "locally", explain);
 	if (scan->statement.len > 0)
 		ExplainPropertyText("Remote SQL", utf8_to_server(bytes_of_buffer(&scan->statement)),
 							explain);

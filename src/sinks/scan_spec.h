@@ -63,12 +63,14 @@ typedef struct Summary
 	int *columns;
 } Summary;
 
-/* What a sink made of the offers, for EXPLAIN. */
+/* What a sink made of the offers. */
 typedef struct ScanAccount
 {
 	bool by_range;
 	bool is_limited;
 	bool is_filtered;
+	bool is_sorted;
+	bool is_sampled;	   /* the rows are no guide to how many there are */
 	const char *statement; /* UTF-8; NULL if the service has no query language */
 } ScanAccount;
 
@@ -94,7 +96,11 @@ typedef struct ScanSpec
 
 	/* The reader keeps only so many rows (0: all), which are the first in this order. */
 	int64 limit;
-	List *order; /* of Ordering */
+	List *order;	  /* of Ordering */
+	bool needs_order; /* the reader sorts all rows, unless the account says that they are sorted */
+
+	/* If positive, so many rows will do, and the more evenly spread the better. */
+	int sample_rows;
 
 	const Summary *summary;
 

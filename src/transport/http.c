@@ -11,9 +11,13 @@
 #include "transport/retry.h"
 #include "transport/token.h"
 #include "transport/usage.h"
+#include "transport/wait.h"
 
 /* Several times the largest page of query results. */
 #define MAX_REPLY_BYTES ((size_t) 64 * 1024 * 1024)
+
+/* A cancel must take effect within a second, even if the service has stopped answering. */
+#define PASSING_TIMEOUT_MS 800
 
 static gcsink_noreturn void
 raise_out_of_memory(void)
@@ -150,11 +154,10 @@ http_json(const Endpoint *endpoint, const char *method, const char *path, const 
 					 body != NULL ? json_serialize(body) : bytes_make(NULL, 0), status);
 }
 
-json_t *
-http_send(const Endpoint *endpoint, const char *method, const char *path, const char *content_type,
-		  Bytes body, Status *status)
+static HttpRequest
+make_request(const Endpoint *endpoint, const char *method, const char *path, Bytes body)
 {
-	HttpRequest request = {
+	return (HttpRequest){
 		.method = method,
 		.url = psprintf("%s%s", endpoint->address, path),
 		.body = body,
@@ -163,11 +166,42 @@ http_send(const Endpoint *endpoint, const char *method, const char *path, const 
 		.timeout_ms = endpoint->timeout_ms,
 		.max_reply_bytes = MAX_REPLY_BYTES,
 	};
+}
+
+json_t *
+http_send(const Endpoint *endpoint, const char *method, const char *path, const char *content_type,
+		  Bytes body, Status *status)
+{
+	HttpRequest request = make_request(endpoint, method, path, body);
 	Retry retry = retry_begin(endpoint->credentials);
 	json_t *reply;
 
 	do
 		reply = attempt_request(request, content_type, endpoint->credentials, status);
 	while (reply == NULL && retry_after(&retry, status));
+	return reply;
+}
+
+json_t *
+http_json_in_passing(const Endpoint *endpoint, const char *method, const char *path)
+{
+	HttpRequest request = make_request(endpoint, method, path, bytes_make(NULL, 0));
+	long (*hook)(void) = transport_wait_hook;
+	json_t *reply;
+	Status status;
+
+	if (endpoint->credentials != NULL && !authorization_is_ready(endpoint->credentials))
+		return NULL;
+	request.timeout_ms = PASSING_TIMEOUT_MS;
+	transport_wait_hook = NULL;
+	PG_TRY();
+	{
+		reply = attempt_request(request, "application/json", endpoint->credentials, &status);
+	}
+	PG_FINALLY();
+	{
+		transport_wait_hook = hook;
+	}
+	PG_END_TRY();
 	return reply;
 }

@@ -50,4 +50,10 @@ extern json_t *http_json(const Endpoint *endpoint, const char *method, const cha
 extern json_t *http_send(const Endpoint *endpoint, const char *method, const char *path,
 						 const char *content_type, Bytes body, Status *status);
 
+/*
+ * For cleaning up after an error or on the way out: one brief attempt without a body, which neither
+ * fetches a token nor lets other work go on meanwhile.  NULL on failure.
+ */
+extern json_t *http_json_in_passing(const Endpoint *endpoint, const char *method, const char *path);
+
 #endif

@@ -20,6 +20,9 @@ typedef struct Authorization
 /* A valid token, cached per process and renewed before it expires.  Raises if there is none. */
 extern Authorization authorization_get(const Credentials *credentials);
 
+/* Would authorization_get() answer without calling anybody? */
+extern bool authorization_is_ready(const Credentials *credentials);
+
 /* As HTTP header lines. */
 extern List *authorization_headers(const Authorization *authorization);
 

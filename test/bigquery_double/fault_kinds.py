@@ -17,4 +17,6 @@ BIGQUERY_KINDS = {
     "stale_reads": {},
     # A jobs method reports the job as still running.
     "delay_job": {},
+    # tables.get reports this size, as for a table too large to keep here.
+    "inflate_table": {"rows": ..., "bytes": ...},
 }

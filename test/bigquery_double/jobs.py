@@ -27,6 +27,8 @@ class Job:
         self.outcome = Outcome("SELECT")
         self.result_table = None
         self.error = None
+        self.labels = {}
+        self.seems_running = False
 
     def reference(self):
         return {"projectId": self.project, "jobId": self.id, "location": self.location}
@@ -58,7 +60,11 @@ class Job:
             "kind": "bigquery#job",
             "id": f"{self.project}:{self.location}.{self.id}",
             "jobReference": self.reference(),
-            "configuration": {"jobType": self.kind.upper(), self.kind: query},
+            "configuration": {
+                "jobType": self.kind.upper(),
+                self.kind: query,
+                "labels": self.labels,
+            },
             "status": status,
             "statistics": {
                 "creationTime": str(int(self.created * 1000)),
@@ -100,7 +106,7 @@ class Jobs:
             raise unmodelled("dryRun or a chosen destinationTable")
         job_id, location = reference.get("jobId"), reference.get("location")
         job = self._run(call, job_id, location, configuration[kind], kind, data)
-        return job.to_json(self._is_running(call))
+        return job.to_json(self._is_running(call, job))
 
     def query(self, call, body):
         request_id = body.get("requestId")
@@ -111,29 +117,45 @@ class Jobs:
         job = self.by_request_id.get((call.project, request_id))
         if not job or self.catalog.now(call.project) - job.created > REQUEST_ID_SECONDS:
             job = self._run(call, None, body.get("location"), body)
+            job.labels = body.get("labels", {})
             # Only statements that change something are protected from repeats.
             if request_id and not job.error and not job.result_table:
                 self.by_request_id[call.project, request_id] = job
         int64_timestamps = (body.get("formatOptions") or {}).get("useInt64Timestamp")
-        results = job.results(self._is_running(call), body, int64_timestamps)
+        results = job.results(self._is_running(call, job), body, int64_timestamps)
         return {"kind": "bigquery#queryResponse", **results}
 
     def get(self, call, job_id, options):
-        return self._find(call, job_id, options).to_json(self._is_running(call))
+        job = self._find(call, job_id, options)
+        return job.to_json(self._is_running(call, job))
 
-    def children(self, project, options):
+    def cancel(self, call, job_id, options):
+        job = self._find(call, job_id, options)
+        if job.seems_running:
+            job.seems_running = False
+            job.error = Refusal("CANCELLED", "Job execution was cancelled", "stopped")
+        return {"kind": "bigquery#jobCancelResponse", "job": job.to_json(False)}
+
+    def select(self, project, options):
+        if options.get("projection") == "full" and options.get("stateFilter") == "running":
+            jobs = reversed(self.jobs.values())
+            return [
+                job.to_json(True) for job in jobs if job.project == project and job.seems_running
+            ]
         if "parentJobId" not in options or options.get("projection") != "full":
-            raise unmodelled("listing jobs other than a script's, in full")
+            raise unmodelled("listing jobs other than a script's or the running ones, in full")
         job = self.jobs.get((project, options["parentJobId"]))
         return [job.last_statement().to_json(False)] if job and job.is_script else []
 
     def get_query_results(self, call, job_id, options, int64_timestamps):
         job = self._find(call, job_id, options)
-        results = job.results(self._is_running(call), options, int64_timestamps)
+        results = job.results(self._is_running(call, job), options, int64_timestamps)
         return {"kind": "bigquery#getQueryResultsResponse", **results}
 
-    def _is_running(self, call):
-        return self.faults.fire(call, "delay_job") is not None
+    def _is_running(self, call, job):
+        is_stopped = job.error is not None and job.error.reason == "stopped"
+        job.seems_running = not is_stopped and self.faults.fire(call, "delay_job") is not None
+        return job.seems_running
 
     def _find(self, call, job_id, options):
         job = self.jobs.get((call.project, job_id))

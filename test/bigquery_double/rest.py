@@ -32,6 +32,7 @@ METHODS = {
     "jobs.upload": ("POST", f"/upload{PROJECT}/jobs", RestApi.upload_job),
     "jobs.list": ("GET", f"{PROJECT}/jobs", RestApi.list_jobs),
     "jobs.get": ("GET", f"{PROJECT}/jobs/([^/]+)", RestApi.get_job),
+    "jobs.cancel": ("POST", f"{PROJECT}/jobs/([^/]+)/cancel", RestApi.cancel_job),
     "jobs.query": ("POST", f"{PROJECT}/queries", RestApi.query),
     "jobs.getQueryResults": ("GET", f"{PROJECT}/queries/([^/]+)", RestApi.get_query_results),
     "buckets.insert": ("POST", "/storage/v1/b", Storage.insert_bucket),

@@ -86,7 +86,10 @@ class RestApi:
         return fields
 
     def get_table(self, request, *names):
-        return self.catalog.table(*names).to_json()
+        resource = self.catalog.table(*names).to_json()
+        if rule := self.jobs.faults.fire(request.call, "inflate_table"):
+            resource |= {"numRows": str(rule["rows"]), "numBytes": str(rule["bytes"])}
+        return resource
 
     def list_tables(self, request, project, dataset):
         tables = sorted(self.catalog.dataset(project, dataset).tables.items())
@@ -132,10 +135,13 @@ class RestApi:
         return self.jobs.insert(request.call, json.loads(job), data)
 
     def list_jobs(self, request, project):
-        return _listing(request, "jobs", self.jobs.children(project, request.options))
+        return _listing(request, "jobs", self.jobs.select(project, request.options))
 
     def get_job(self, request, project, job):
         return self.jobs.get(request.call, job, request.options)
+
+    def cancel_job(self, request, project, job):
+        return self.jobs.cancel(request.call, job, request.options)
 
     def query(self, request, project):
         return self.jobs.query(request.call, request.body)

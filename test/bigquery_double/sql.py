@@ -144,10 +144,13 @@ class Sql:
             table = self._table(node, context)
             alias = exp.TableAlias(this=exp.to_identifier(node.alias_or_name))
             sources.append((node.alias_or_name, table.fields))
+            if table.is_view and node.args.get("sample"):
+                raise invalid_query("TABLESAMPLE of a view is not supported")
             if table.is_view:
                 view = exp.Var(this=self._view_sql(table, context))
                 node.replace(exp.Subquery(this=view, alias=alias))
             else:
+                # A table here is one block, so a TABLESAMPLE takes all of it.
                 is_insert_target = isinstance(node.parent, exp.Insert | exp.Schema)
                 seen = table.without_changes() if context.is_stale else table
                 name = exp.to_identifier(self.duck.load(seen))

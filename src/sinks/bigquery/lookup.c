@@ -74,6 +74,12 @@ bq_lookup_plan(const Destination *destination, const RemoteTable *table, const S
 	return lookup;
 }
 
+int
+bq_lookup_key_count(const Lookup *lookup)
+{
+	return lookup->key_count;
+}
+
 /* The test of the first part alone is what lets BigQuery skip blocks of a clustered table. */
 void
 bq_lookup_append_where(const Lookup *lookup, StringInfo sql)

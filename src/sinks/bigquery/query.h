@@ -15,6 +15,9 @@ typedef struct QueryJob
 	const char *location; /* may be NULL */
 	const char *sql;
 	json_t *parameters; /* an array, or NULL */
+	bool is_fresh; /* it sees every change that BigQuery has taken, whatever max_staleness says */
+	bool is_small; /* its rows are asked for in the same request */
+	bool is_trial; /* there is another way, should BigQuery refuse it */
 } QueryJob;
 
 extern char *bq_new_job_id(void);
@@ -34,12 +37,14 @@ extern bool bq_job_has_succeeded(const Destination *destination, const json_t *j
 /* The finished job, or NULL with *status set if the statement was refused or has failed. */
 extern json_t *bq_run_once(const QueryJob *query, Status *status);
 
-/* These return the finished job, and the table that holds its result.  They raise on failure. */
+/*
+ * The finished job or, for a small query, perhaps a reply of jobs.query.  Raises on failure, but
+ * returns NULL for a trial that is refused.  A job that an error leaves running is cancelled.
+ */
 extern json_t *bq_run_statement(const QueryJob *query);
-extern TableName bq_run_query(const QueryJob *query);
 
-/* The same, with every change that BigQuery has taken, whatever max_staleness the tables have. */
-extern TableName bq_run_fresh_query(const QueryJob *query);
+/* The table that holds the result, given what bq_run_statement() returned. */
+extern TableName bq_result_table(const QueryJob *query, json_t *job);
 
 /* sql.c */
 
@@ -72,10 +77,25 @@ typedef struct Lookup Lookup;
 /* NULL if BigQuery cannot compare some part of the key. */
 extern Lookup *bq_lookup_plan(const Destination *destination, const RemoteTable *table,
 							  const ScanSpec *spec);
+
+/* Those of the keys that the fields can hold. */
+extern int bq_lookup_key_count(const Lookup *lookup);
 extern void bq_lookup_append_where(const Lookup *lookup, StringInfo sql);
 
 /* The parameters for as many of the remaining keys as one job takes.  NULL if there are none. */
 extern json_t *bq_lookup_take_keys(Lookup *lookup);
+
+/* page.c */
+
+typedef struct ResultPage ResultPage;
+
+/* The columns of the result in a reply of jobs.query. */
+extern Field bq_page_columns(const json_t *reply);
+
+/* Arguments as for bq_decoder_make().  NULL unless the reply holds all the rows of its result. */
+extern ResultPage *bq_page_open(const Destination *destination, const json_t *reply,
+								const char **names, bool allow_missing);
+extern bool bq_page_next(ResultPage *page, Value *row);
 
 /* select.c */
 
@@ -97,10 +117,46 @@ extern void bq_append_select(StringInfo sql, const Select *select, const char **
 
 /* Can BigQuery tell which rows the reader will keep? */
 extern bool bq_can_limit(const Select *select, const ScanSpec *spec);
-extern void bq_append_top(StringInfo sql, const Select *select, const ScanSpec *spec);
+extern bool bq_can_order(const Select *select, List *order);
+extern void bq_append_order(StringInfo sql, const Select *select, List *order);
 
 /* NULL if BigQuery's answer could differ from PostgreSQL's. */
 extern char *bq_summary_sql(Select *select, const ScanSpec *spec);
+
+/* scan_plan.c */
+
+typedef struct ScanPlan
+{
+	const Destination *destination; /* whose table describes the rows that are read */
+	const char **names;				/* each column's in what is read; NULL if it is not read */
+	bool is_own_table;
+	Select *select;
+	ScanAccount account; /* without a statement if the scan is declined */
+	double row_count;	 /* of the table, if only a share of it is read */
+
+	/* The table itself is read, unless the query has SQL. */
+	List *selected_fields;
+	const char *restriction;
+	QueryJob query;
+	Lookup *lookup; /* gives the query's parameters, if it is for keys */
+} ScanPlan;
+
+/* These call nobody: the table as gcsink would create it, and as it was last seen, if ever. */
+extern RemoteTable bq_assumed_table(const Destination *destination);
+extern RemoteTable bq_expected_table(const Destination *destination);
+
+/* Asks BigQuery, and raises if there is no such table. */
+extern RemoteTable bq_find_table(const Destination *destination);
+
+/* Without may_try, the plan's query is no trial. */
+extern ScanPlan bq_plan_scan(const Destination *destination, const RemoteTable *table,
+							 const ScanSpec *spec, bool may_try);
+
+/* Raises unless the wanted columns can be read from the fields that the plan goes by. */
+extern void bq_check_columns(const ScanPlan *plan, const ScanSpec *spec);
+
+/* Does a query's result show that the plan went by the right fields? */
+extern bool bq_plan_fits(const ScanPlan *plan, const ScanSpec *spec, const Field *result);
 
 /* where.c */
 

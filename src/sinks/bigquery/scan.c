@@ -1,6 +1,8 @@
 /*
  * scan.c
  *	  Reading a table, or the results of queries on it, through the Storage Read API.
+ *
+ * The few rows of a look-up come with its query's reply instead.
  */
 #include "postgres.h"
 
@@ -29,20 +31,13 @@ typedef StorageType(ReadSession) ReadSession;
 
 typedef struct TableScan
 {
-	const Destination *destination; /* whose table describes the rows that are read */
-	const char **names;				/* each column's in what is read; NULL if it is not read */
-	bool is_own_table;
-
-	/* The table itself is read, unless the query has SQL. */
-	List *selected_fields;
-	const char *restriction;
-	QueryJob query;
-	Lookup *lookup; /* gives the query's parameters, if it is for keys */
-
+	ScanPlan plan;
 	bool has_begun;
+	json_t *job; /* has finished, and its result is yet to be read */
 
-	/* One read session. */
+	/* One result: either the rows that came with a query's reply, or a read session. */
 	MemoryContext context;
+	ResultPage *page;
 	ReadSession *session;
 	RowDecoder *decoder;
 	size_t stream;
@@ -51,220 +46,16 @@ typedef struct TableScan
 	int failures;
 } TableScan;
 
-/* The Read API refuses views, and misses upserts that BigQuery has yet to merge. */
-static bool
-needs_query(const RemoteTable *table)
-{
-	const char *type = json_member_text(table->resource, "type");
-
-	return (type != NULL && strcmp(type, "TABLE") != 0) ||
-		   json_array_size(table->primary_key) > 0 ||
-		   (table->mode != NULL && strcmp(table->mode, bq_method_label(METHOD_APPEND)) != 0);
-}
-
-/* Selecting no field would read them all, so rows are counted by a narrow one. */
-static const Field *
-narrow_field(const Field *columns)
-{
-	for (int i = 0; i < columns->field_count; i++)
-	{
-		const Field *field = &columns->fields[i];
-
-		if (!field->repeated && bq_type_can_be_key(field->type) && field->type != FIELD_STRING &&
-			field->type != FIELD_BYTES)
-			return field;
-	}
-	return &columns->fields[0];
-}
-
-/* For EXPLAIN, which calls nobody: the table that gcsink would create. */
-static RemoteTable
-assumed_table(const Destination *destination)
-{
-	const BigQuery *bigquery = destination->state;
-	json_t *fields = json_own(json_array());
-	json_t *key = json_own(json_array());
-
-	for (int i = 0; i < bigquery->natural.field_count; i++)
-	{
-		json_array_append_new(fields, bq_field_to_json(&bigquery->natural.fields[i]));
-		if (bigquery->natural.fields[i].required)
-			json_array_append_new(key, json_string(bigquery->natural.fields[i].name));
-	}
-	return (RemoteTable){.columns =
-							 bq_record_from_json(json_own(json_pack("{sO}", "fields", fields))),
-						 .primary_key = key,
-						 .mode = bq_method_label(bigquery->method)};
-}
-
-/* A query's columns are those of its empty result, which costs nothing. */
-static RemoteTable
-find_table(const Destination *destination)
-{
-	const BigQuery *bigquery = destination->state;
-	RemoteTable table;
-	bool exists;
-
-	if (bigquery->query == NULL)
-		exists = bq_fetch_table(destination, &table);
-	else
-	{
-		QueryJob probe = {destination, bigquery->location,
-						  psprintf("SELECT * FROM %s LIMIT 0", bq_source(destination))};
-
-		exists = bq_fetch_named(destination, bq_run_query(&probe), &table);
-	}
-	if (!exists)
-		destination_missing(destination);
-	return table;
-}
-
-static void
-check_rewritable(const Destination *destination, const RemoteTable *table)
-{
-	const char *name = bq_erased_field(destination, table);
-
-	if (name != NULL)
-		ereport(
-			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg(
-				"cannot update table \"%s\", which has nothing for field \"%s\" of BigQuery table \"%s\"",
-				destination->table->name, remote_text(bytes_of_string(name)), destination->address),
-			errdetail("An upsert replaces the whole row, and so would clear the field."),
-			errhint("Add a column for it to the foreign table."));
-}
-
-/* The same destination, for rows of other columns. */
-static const Destination *
-destination_of_result(const Destination *source, const TableDesc *result)
-{
-	Destination *destination = memcpy(palloc(sizeof(Destination)), source, sizeof(Destination));
-	BigQuery *bigquery = memcpy(palloc(sizeof(BigQuery)), source->state, sizeof(BigQuery));
-
-	destination->table = result;
-	destination->state = bigquery;
-	destination->column_names = palloc(sizeof(char *) * result->column_count);
-	for (int i = 0; i < result->column_count; i++)
-		destination->column_names[i] = bq_result_name(i);
-	bigquery->natural = bq_natural_columns(destination);
-	return destination;
-}
-
-static void
-plan_query(TableScan *scan, Select *select, const ScanSpec *spec, bool is_top)
-{
-	StringInfoData sql;
-
-	initStringInfo(&sql);
-	bq_append_select(&sql, select, scan->names);
-	if (scan->lookup != NULL)
-		bq_lookup_append_where(scan->lookup, &sql);
-	else
-		bq_append_where(&sql, select, spec->conditions);
-	if (is_top)
-		bq_append_top(&sql, select, spec);
-	scan->query.sql = sql.data;
-	for (int i = 0; i < scan->destination->table->column_count; i++)
-		scan->names[i] = scan->names[i] != NULL ? bq_result_name(i) : NULL;
-}
-
-/* Returns the same as a query, for EXPLAIN. */
-static char *
-plan_direct_read(TableScan *scan, Select *select, const RemoteTable *table, const ScanSpec *spec)
-{
-	const BigQuery *bigquery = scan->destination->state;
-	StringInfoData sql;
-
-	for (int i = 0; i < scan->destination->table->column_count; i++)
-	{
-		if (scan->names[i] != NULL)
-			scan->selected_fields = lappend(scan->selected_fields, (char *) scan->names[i]);
-	}
-	if (scan->selected_fields == NIL && table->columns.field_count > 0)
-		scan->selected_fields = list_make1((char *) narrow_field(&table->columns)->name);
-	scan->restriction = bq_restriction(select, spec->conditions);
-	if (bigquery->restriction != NULL)
-		scan->restriction = psprintf("(%s\n) AND %s", bigquery->restriction,
-									 scan->restriction != NULL ? scan->restriction : "TRUE");
-
-	initStringInfo(&sql);
-	bq_append_select(&sql, select, scan->names);
-	bq_append_where(&sql, select, spec->conditions);
-	return sql.data;
-}
-
-/* The Read API costs less than a query, so it is used unless a query saves rows. */
-static ScanAccount
-plan_rows(TableScan *scan, Select *select, const RemoteTable *table, const ScanSpec *spec)
-{
-	const Destination *destination = scan->destination;
-	const BigQuery *bigquery = destination->state;
-	bool is_top = spec->key_count == 0 && bq_can_limit(select, spec);
-	ScanAccount account = {0};
-
-	scan->names = palloc0(sizeof(char *) * destination->table->column_count);
-	for (int i = 0; i < destination->table->column_count; i++)
-	{
-		const Field *field = select->fields[i];
-
-		/* A column that gcsink has yet to add to a table of its own is NULL so far. */
-		if (spec->wanted[i] &&
-			bq_bind(destination, i, field, FOR_READING, scan->is_own_table).field != NULL)
-			scan->names[i] = field->name;
-	}
-	if (spec->key_count > 0)
-		scan->lookup = bq_lookup_plan(destination, table, spec);
-	if (scan->lookup == NULL && bigquery->query == NULL && !needs_query(table) &&
-		!(is_top && spec->order != NIL))
-		account.statement = plan_direct_read(scan, select, table, spec);
-	else
-	{
-		plan_query(scan, select, spec, is_top);
-		account = (ScanAccount){.is_limited = is_top, .statement = scan->query.sql};
-	}
-	account.is_filtered = select->is_filtered;
-	return account;
-}
-
-void *
-bq_scan_begin(Destination *destination, const ScanSpec *spec)
-{
-	RemoteTable table = spec->account_only ? assumed_table(destination) : find_table(destination);
-	Select *select = bq_select_begin(destination, &table);
-	TableScan *scan = palloc0(sizeof(TableScan));
-	ScanAccount account = {0};
-
-	if (spec->for_rewrite)
-		check_rewritable(destination, &table);
-	scan->destination = destination;
-	scan->is_own_table = table.mode != NULL;
-	scan->context =
-		AllocSetContextCreate(CurrentMemoryContext, "gcsink read session", ALLOCSET_SMALL_SIZES);
-	scan->query =
-		(QueryJob){destination, bq_table_location(&table), .parameters = select->parameters};
-	if (spec->summary == NULL)
-		account = plan_rows(scan, select, &table, spec);
-	else
-	{
-		account.statement = scan->query.sql = bq_summary_sql(select, spec);
-		scan->destination = destination_of_result(destination, spec->summary->result);
-		scan->names = scan->destination->column_names;
-	}
-	if (spec->account != NULL)
-		*spec->account = account;
-	return account.statement != NULL ? scan : NULL;
-}
-
 static gcsink_noreturn void
 report_failure(const TableScan *scan, const Status *status)
 {
-	status_raise(status, "read BigQuery table \"%s\"", scan->destination->address);
+	status_raise(status, "read BigQuery table \"%s\"", scan->plan.destination->address);
 }
 
 static void
 open_session(TableScan *scan, const char *path)
 {
-	const Destination *destination = scan->destination;
+	const Destination *destination = scan->plan.destination;
 	StorageType(CreateReadSessionRequest) request = STORAGE(CREATE_READ_SESSION_REQUEST__INIT);
 	ReadSession session = STORAGE(READ_SESSION__INIT);
 	StorageType(ReadSession__TableReadOptions) options =
@@ -277,11 +68,11 @@ open_session(TableScan *scan, const char *path)
 	options.output_format_serialization_options_case = STORAGE(
 		READ_SESSION__TABLE_READ_OPTIONS__OUTPUT_FORMAT_SERIALIZATION_OPTIONS_AVRO_SERIALIZATION_OPTIONS);
 	options.avro_serialization_options = &avro;
-	options.selected_fields = palloc(sizeof(char *) * list_length(scan->selected_fields));
-	foreach (cell, scan->selected_fields)
+	options.selected_fields = palloc(sizeof(char *) * list_length(scan->plan.selected_fields));
+	foreach (cell, scan->plan.selected_fields)
 		options.selected_fields[options.n_selected_fields++] = lfirst(cell);
-	if (scan->restriction != NULL)
-		options.row_restriction = (char *) scan->restriction;
+	if (scan->plan.restriction != NULL)
+		options.row_restriction = (char *) scan->plan.restriction;
 	session.table = (char *) path;
 	session.data_format = STORAGE(DATA_FORMAT__AVRO);
 	session.read_options = &options;
@@ -295,40 +86,123 @@ open_session(TableScan *scan, const char *path)
 	if (scan->session == NULL)
 		report_failure(scan, &status);
 	scan->stream = 0;
+	scan->offset = 0;
 
 	/* An empty table has no streams. */
 	if (scan->session->n_streams == 0)
 		return;
 	if (scan->session->schema_case != STORAGE(READ_SESSION__SCHEMA_AVRO_SCHEMA))
 		bq_avro_malformed();
-	scan->decoder = bq_decoder_make(destination, scan->session->avro_schema->schema, scan->names,
-									scan->is_own_table);
+	scan->decoder = bq_decoder_make(destination, scan->session->avro_schema->schema,
+									scan->plan.names, scan->plan.is_own_table);
 }
 
-/* False if there is nothing more to read. */
+/* Runs the next query, if the scan takes any.  False if there is nothing more to read. */
 static bool
-next_session(TableScan *scan)
+begin_result(TableScan *scan)
 {
-	const BigQuery *bigquery = scan->destination->state;
-	const char *path = bigquery->path;
+	ScanPlan *plan = &scan->plan;
 
-	if (scan->has_begun && scan->lookup == NULL)
+	if (scan->has_begun && plan->lookup == NULL)
 		return false;
 	scan->has_begun = true;
+	scan->page = NULL;
 	scan->session = NULL;
 	scan->decoder = NULL;
 	MemoryContextReset(scan->context);
-	if (scan->lookup != NULL &&
-		(scan->query.parameters = bq_lookup_take_keys(scan->lookup)) == NULL)
+	if (plan->lookup != NULL &&
+		(plan->query.parameters = bq_lookup_take_keys(plan->lookup)) == NULL)
 		return false;
-	if (scan->query.sql != NULL)
-	{
-		TableName result = bq_run_fresh_query(&scan->query);
-
-		path = bq_table_path(result.project, result.dataset, result.table);
-	}
-	open_session(scan, path);
+	if (plan->query.sql != NULL)
+		scan->job = bq_run_statement(&plan->query);
 	return true;
+}
+
+static void
+open_result(TableScan *scan)
+{
+	const ScanPlan *plan = &scan->plan;
+	const BigQuery *bigquery = plan->destination->state;
+	json_t *job = scan->job;
+
+	scan->job = NULL;
+	if (job == NULL)
+		open_session(scan, bigquery->path);
+	else if ((scan->page = bq_page_open(plan->destination, job, plan->names, plan->is_own_table)) ==
+			 NULL)
+	{
+		TableName result = bq_result_table(&plan->query, job);
+
+		open_session(scan, bq_table_path(result.project, result.dataset, result.table));
+	}
+}
+
+/* Runs the plan's first query at once.  False if BigQuery refuses it. */
+static bool
+try_query(TableScan *scan)
+{
+	MemoryContext caller = MemoryContextSwitchTo(scan->context);
+
+	scan->plan.query.is_trial = true;
+	begin_result(scan);
+	scan->plan.query.is_trial = false;
+	MemoryContextSwitchTo(caller);
+	return scan->job != NULL;
+}
+
+static void
+adopt_plan(TableScan *scan, ScanPlan plan)
+{
+	*scan = (TableScan){plan, .context = scan->context};
+}
+
+/* Saves asking for the table's schema, since the query's reply shows whether it was as expected. */
+static bool
+try_look_up(TableScan *scan, const Destination *destination, const ScanSpec *spec)
+{
+	RemoteTable table = bq_expected_table(destination);
+	Field result;
+
+	adopt_plan(scan, bq_plan_scan(destination, &table, spec, false));
+	for (int i = 0; i < destination->table->column_count; i++)
+	{
+		if (spec->wanted[i] && scan->plan.names[i] == NULL)
+			return false;
+	}
+
+	/* No reply would show that a field has been widened for a key that is left out. */
+	if (scan->plan.lookup == NULL || bq_lookup_key_count(scan->plan.lookup) < spec->key_count ||
+		!try_query(scan))
+		return false;
+	result = bq_page_columns(scan->job);
+	return bq_plan_fits(&scan->plan, spec, &result);
+}
+
+void *
+bq_scan_begin(Destination *destination, const ScanSpec *spec)
+{
+	TableScan *scan = palloc0(sizeof(TableScan));
+
+	scan->context =
+		AllocSetContextCreate(CurrentMemoryContext, "gcsink read session", ALLOCSET_SMALL_SIZES);
+
+	/* No reply shows the fields that a rewrite would clear. */
+	if (spec->key_count > 0 && !spec->account_only && !spec->for_rewrite &&
+		try_look_up(scan, destination, spec))
+		bq_check_columns(&scan->plan, spec);
+	else
+	{
+		RemoteTable table =
+			spec->account_only ? bq_assumed_table(destination) : bq_find_table(destination);
+
+		adopt_plan(scan, bq_plan_scan(destination, &table, spec, true));
+		bq_check_columns(&scan->plan, spec);
+		if (scan->plan.query.is_trial && !spec->account_only && !try_query(scan))
+			adopt_plan(scan, bq_plan_scan(destination, &table, spec, false));
+	}
+	if (spec->account != NULL)
+		*spec->account = scan->plan.account;
+	return scan->plan.account.statement != NULL ? scan : NULL;
 }
 
 static void
@@ -338,7 +212,7 @@ start_call(TableScan *scan)
 
 	request.read_stream = scan->session->streams[scan->stream]->name;
 	request.offset = scan->offset;
-	scan->call = rpc_start(&scan->destination->endpoint, BQ_READ_METHOD("ReadRows"),
+	scan->call = rpc_start(&scan->plan.destination->endpoint, BQ_READ_METHOD("ReadRows"),
 						   bq_routing("read_stream", request.read_stream), 0);
 	rpc_send(scan->call, rpc_pack(&request.base), true);
 }
@@ -391,7 +265,7 @@ read_response(TableScan *scan, Bytes message)
 	bq_decoder_feed(scan->decoder, rows, count);
 }
 
-/* Gives the decoder more rows.  False at the end of the scan. */
+/* Gives the decoder more rows, or opens a page.  False at the end of the scan. */
 static bool
 fetch(TableScan *scan)
 {
@@ -401,12 +275,15 @@ fetch(TableScan *scan)
 	{
 		if (scan->session == NULL || scan->stream == scan->session->n_streams)
 		{
-			if (!next_session(scan))
+			if (scan->job == NULL && !begin_result(scan))
 				return false;
+			open_result(scan);
+			if (scan->page != NULL)
+				return true;
 		}
 		else if (scan->call == NULL)
 			start_call(scan);
-		else if (rpc_next(scan->call, &message, scan->destination->endpoint.timeout_ms))
+		else if (rpc_next(scan->call, &message, scan->plan.destination->endpoint.timeout_ms))
 			break;
 		else
 			end_call(scan);
@@ -420,7 +297,8 @@ bq_scan_next(void *state, Value *row)
 {
 	TableScan *scan = state;
 
-	while (scan->decoder == NULL || !bq_decoder_next(scan->decoder, row))
+	while (scan->page != NULL ? !bq_page_next(scan->page, row)
+							  : scan->decoder == NULL || !bq_decoder_next(scan->decoder, row))
 	{
 		MemoryContext caller = MemoryContextSwitchTo(scan->context);
 		bool more = fetch(scan);
@@ -434,8 +312,30 @@ bq_scan_next(void *state, Value *row)
 	return true;
 }
 
+static double
+count_rows(const ScanPlan *plan)
+{
+	QueryJob query = plan->query;
+	json_t *job;
+	const char *count;
+
+	query.sql = psprintf("SELECT COUNT(*) AS n FROM %s", bq_source(plan->destination));
+	query.is_small = true;
+	job = bq_run_statement(&query);
+	if (json_unpack(job, "{s[{s[{ss}]}]}", "rows", "f", "v", &count) != 0)
+		ereport(ERROR, errcode(ERRCODE_FDW_ERROR),
+				errmsg("could not count the rows of BigQuery table \"%s\"",
+					   plan->destination->address));
+	return strtod(count, NULL);
+}
+
 double
 bq_scan_estimate(void *state)
 {
-	return (double) ((const TableScan *) state)->session->estimated_row_count;
+	const TableScan *scan = state;
+
+	if (scan->plan.account.is_sampled)
+		return scan->plan.row_count;
+	return scan->plan.query.sql != NULL ? count_rows(&scan->plan)
+										: (double) scan->session->estimated_row_count;
 }

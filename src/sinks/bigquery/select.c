@@ -61,28 +61,35 @@ bq_append_select(StringInfo sql, const Select *select, const char **names)
 }
 
 bool
-bq_can_limit(const Select *select, const ScanSpec *spec)
+bq_can_order(const Select *select, List *order)
 {
-	Select trial = *select;
 	ListCell *cell;
 
-	if (spec->limit == 0 || !spec->is_complete)
-		return false;
-	foreach (cell, spec->order)
+	foreach (cell, order)
 	{
 		if (bq_comparable_field(select, ((const Ordering *) lfirst(cell))->column) == NULL)
 			return false;
 	}
+	return true;
+}
+
+bool
+bq_can_limit(const Select *select, const ScanSpec *spec)
+{
+	Select trial = *select;
+
+	if (spec->limit == 0 || !spec->is_complete || !bq_can_order(select, spec->order))
+		return false;
 	trial.parameters = json_own(json_array());
 	return bq_append_where(makeStringInfo(), &trial, spec->conditions);
 }
 
 void
-bq_append_top(StringInfo sql, const Select *select, const ScanSpec *spec)
+bq_append_order(StringInfo sql, const Select *select, List *order)
 {
 	ListCell *cell;
 
-	foreach (cell, spec->order)
+	foreach (cell, order)
 	{
 		const Ordering *ordering = lfirst(cell);
 		const Field *field = select->fields[ordering->column];
@@ -97,7 +104,6 @@ bq_append_top(StringInfo sql, const Select *select, const ScanSpec *spec)
 			appendStringInfo(sql, "IS_NAN(%s) %s, ", name, direction);
 		appendStringInfo(sql, "%s %s", name, direction);
 	}
-	appendStringInfo(sql, " LIMIT " INT64_FORMAT, spec->limit);
 }
 
 /* NULL if BigQuery's answer could differ. */

@@ -174,6 +174,15 @@ authorization_get(const Credentials *credentials)
 	return copy_authorization(result);
 }
 
+bool
+authorization_is_ready(const Credentials *credentials)
+{
+	CredentialsFile file = credentials_find(credentials);
+	CachedToken *cached = find_valid_token(identity_of(credentials, &file));
+
+	return cached != NULL && transport_clock_ms() < cached->renew_at;
+}
+
 List *
 authorization_headers(const Authorization *authorization)
 {
