@@ -392,8 +392,13 @@ def test_look_ups_read_only_their_rows(db, bq, control):
         (1, "3"),
         (2, "3"),
     ]
-    job = control.calls("jobs.insert")[-1]["body"]["jobReference"]["jobId"]
-    assert bq.client.get_job(job).result().total_rows == 2
+    request = control.calls("jobs.query")[-1]["body"]
+    assert (
+        bq.client._connection.api_request("POST", f"/projects/{bq.project}/queries", data=request)[
+            "totalRows"
+        ]
+        == "2"
+    )
 
 
 def test_many_keys_take_several_jobs(db, bq, control):
@@ -401,7 +406,7 @@ def test_many_keys_take_several_jobs(db, bq, control):
     keys = [f"{n:01000}" for n in range(1000)]
     db.execute("INSERT INTO t SELECT unnest(%s::text[])", [keys[::100]])
     assert db.value("SELECT count(*) FROM t WHERE id = ANY(%s::text[])", [keys]) == 10
-    assert len(control.calls("jobs.insert")) == 2
+    assert len(control.calls("jobs.query")) == 2
 
 
 def test_scan_resumes_and_never_ends_short(db, bq, control):

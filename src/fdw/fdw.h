@@ -25,7 +25,8 @@ enum
 	SCAN_IS_COMPLETE = 1 << 0, /* the filter is all that the query asks of a row */
 	SCAN_HAS_LIMIT = 1 << 1,   /* the last two fdw_exprs are LIMIT and OFFSET */
 	SCAN_FOR_UPDATE = 1 << 2,
-	SCAN_FOR_REWRITE = 1 << 3
+	SCAN_FOR_REWRITE = 1 << 3,
+	SCAN_IS_SORTED = 1 << 4 /* no node above sorts the rows */
 };
 
 /* The planner's RelOptInfo.fdw_private. */

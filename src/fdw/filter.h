@@ -29,7 +29,6 @@ typedef enum OperandShape
 	OPERAND_PATTERN /* of LIKE */
 } OperandShape;
 
-#define SCAN_IS_SORTED (1 << 4)
 #define planned_item(condition, item) list_nth_int(linitial(condition), item)
 
 typedef struct FilterPlan
