@@ -1,5 +1,6 @@
 """Seeded property tests of the parsers. test/fuzz/parsers.c checks further properties itself."""
 
+import json
 from random import Random
 
 import psycopg
@@ -61,3 +62,11 @@ def test_a_type_nested_without_end_is_refused(parse):
     table = field(3, field(3, column_type))
     with pytest.raises(psycopg.errors.StatementTooComplex):
         parse("records", field(2, field(1, 6) + field(2, 1) + field(5, table)))
+
+
+def test_of_an_id_and_a_name_in_one_key_the_last_counts(parse):
+    def entity(*identifiers):
+        return b"\1" + field(1, field(2, field(1, "t") + b"".join(identifiers)))
+
+    assert json.loads(parse("entities", entity(field(3, "-7"), field(2, 5))))["n"] == 5
+    assert json.loads(parse("entities", entity(field(2, 5), field(3, "-7"))))["n"] == -7

@@ -13,7 +13,7 @@ from google.cloud.datastore.helpers import entity_from_protobuf
 from google.cloud.datastore_v1.types import Entity
 
 from fuzz.bigtable_layouts import laid_out_keys
-from fuzz.datastore_keys import key_texts
+from fuzz.datastore_keys import key_texts, typed_entities
 
 # Columns and Bigtable's delimiter, as in parsers.c.
 KEYS = [("a", "#"), ("n", "#"), ("ab", "#"), ("anb", "::")]
@@ -266,6 +266,7 @@ TARGETS = {
         row_keys,
         laid_out_keys,
         entities,
+        typed_entities,
         json_entities,
         key_texts,
         decimals,

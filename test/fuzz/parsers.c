@@ -289,11 +289,17 @@ parser_target(const char *name)
 		const char *name;
 		ParserTarget target;
 	} targets[] = {
-		{"wire", parse_wire},		 {"key_texts", parse_key_text},
-		{"records", parse_records},	 {"chunks", parse_chunks},
-		{"row_keys", parse_row_key}, {"entities", parse_entity},
-		{"decimals", parse_decimal}, {"laid_out_keys", parse_laid_out_key},
-		{"ranges", parse_range},	 {"json_entities", parse_json_entity},
+		{"wire", parse_wire},
+		{"key_texts", parse_key_text},
+		{"records", parse_records},
+		{"chunks", parse_chunks},
+		{"row_keys", parse_row_key},
+		{"entities", parse_entity},
+		{"decimals", parse_decimal},
+		{"laid_out_keys", parse_laid_out_key},
+		{"ranges", parse_range},
+		{"typed_entities", parse_typed_entity},
+		{"json_entities", parse_json_entity},
 	};
 
 	for (size_t i = 0; i < lengthof(targets); i++)

@@ -28,6 +28,9 @@ extern void parse_laid_out_key(Bytes input, StringInfo out);
 /* datastore_keys.c */
 extern void parse_key_text(Bytes input, StringInfo out);
 
+/* datastore_entities.c */
+extern void parse_typed_entity(Bytes input, StringInfo out);
+
 /* datastore_json.c */
 extern void parse_json_entity(Bytes input, StringInfo out);
 

@@ -104,10 +104,10 @@ path_next(Bytes *path, PathElement *element)
 	{
 		if (part.number == PATH_KIND)
 			element->kind = part.bytes;
-		else if (part.number == PATH_NAME)
-			element->name = part.bytes;
+		else if (part.number == PATH_NAME) /* of a oneof's members, the last counts */
+			*element = (PathElement){element->kind, .name = part.bytes};
 		else if (part.number == PATH_ID)
-			element->id = (int64) part.integer;
+			*element = (PathElement){element->kind, .id = (int64) part.integer};
 	}
 	return true;
 }
