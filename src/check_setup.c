@@ -67,21 +67,15 @@ check_host(SetupReport *report)
 	check_capacity(report);
 }
 
-static Destination *
-open_probe(const Connection *connection)
+static List *
+probe_options(const Connection *connection)
 {
 	const Sink *sink = connection->sink;
-	static Column key = {"key", 1, {KIND_TEXT, "text"}};
-	TableDesc *table = palloc(sizeof(TableDesc));
-	List *options = list_make2(option_make("key_columns", key.name),
-							   option_make("table_name", SETUP_PROBE_NAME));
+	List *options = list_make1(option_make("table_name", SETUP_PROBE_NAME));
 
 	if (option_text(connection->options, sink->schema_option, NULL) == NULL)
 		options = lappend(options, option_make(sink->schema_option, SETUP_PROBE_NAME));
-	*table = (TableDesc){"gcsink", SETUP_PROBE_NAME, 1, &key};
-	table_apply_options(table, connection,
-						options_filter_scope(sink, options, SCOPE_FOREIGN_TABLE));
-	return destination_open(connection, table);
+	return options_filter_scope(sink, options, SCOPE_FOREIGN_TABLE);
 }
 
 static List *
@@ -122,7 +116,7 @@ check_server(void *argument)
 
 	report->stage = "options";
 	report->options_in_use = options_in_use(connection);
-	destination = open_probe(connection);
+	destination = destination_open_probe(connection, probe_options(connection));
 	report->stage = "reachability";
 	if (connection->sink->check_setup != NULL)
 		connection->sink->check_setup(destination, report);

@@ -149,20 +149,6 @@ table_sql(Import *import, TableDesc *table, List *options)
 	return sql.data;
 }
 
-/* With a key that suits any table. */
-static Destination *
-open_remote(const Import *import, List *options)
-{
-	TableDesc *table = palloc(sizeof(TableDesc));
-	Column *key = palloc(sizeof(Column));
-
-	*key = (Column){"key", 1, {KIND_BYTES, "bytea"}};
-	*table = (TableDesc){import->statement->local_schema, "import", 1, key};
-	table_apply_options(table, import->connection,
-						lcons(option_make("key_columns", "key"), list_copy(options)));
-	return destination_open(import->connection, table);
-}
-
 /* The option that names the remote schema, unless it is one that only the server can have. */
 static List *
 schema_options(const Connection *connection, const char *schema)
@@ -185,9 +171,9 @@ static List *
 remote_table_names(const Import *import)
 {
 	bool is_given = import->statement->list_type == FDW_IMPORT_SCHEMA_LIMIT_TO;
-	List *items = is_given
-					  ? import->statement->table_list
-					  : import->connection->sink->list_tables(open_remote(import, import->options));
+	List *items = is_given ? import->statement->table_list
+						   : import->connection->sink->list_tables(
+								 destination_open_probe(import->connection, import->options));
 	List *names = NIL;
 	ListCell *cell;
 
@@ -237,7 +223,8 @@ import_schema(ImportForeignSchemaStmt *statement, Oid server)
 		context =
 			AllocSetContextCreate(CurrentMemoryContext, "gcsink import", ALLOCSET_DEFAULT_SIZES);
 		previous = MemoryContextSwitchTo(context);
-		is_described = sink->describe_table(open_remote(&import, options), &table);
+		is_described =
+			sink->describe_table(destination_open_probe(import.connection, options), &table);
 		MemoryContextSwitchTo(previous);
 		if (is_described)
 			commands =

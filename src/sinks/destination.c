@@ -280,6 +280,20 @@ destination_check_definition(const Destination *destination, List *own_options)
 		destination->sink->check_definition(destination, own_options);
 }
 
+/* Bytes suit the key of any table. */
+Destination *
+destination_open_probe(const Connection *connection, List *options)
+{
+	TableDesc *table = palloc(sizeof(TableDesc));
+	Column *key = palloc(sizeof(Column));
+
+	*key = (Column){"key", 1, {KIND_BYTES, "bytea"}};
+	*table = (TableDesc){"gcsink", "probe", 1, key};
+	table_apply_options(table, connection,
+						lcons(option_make("key_columns", key->name), list_copy(options)));
+	return destination_open(connection, table);
+}
+
 Bytes
 destination_prepare(Destination *destination)
 {

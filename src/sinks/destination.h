@@ -48,6 +48,9 @@ extern Destination *destination_open(const Connection *connection, const TableDe
 
 extern void destination_check_definition(const Destination *destination, List *own_options);
 
+/* With one made-up key column, to ask about the service or a remote table as a whole. */
+extern Destination *destination_open_probe(const Connection *connection, List *options);
+
 /* Sink.prepare and Sink.learn.  Returns the facts, for a later destination_learn(). */
 extern Bytes destination_prepare(Destination *destination);
 extern void destination_learn(Destination *destination, Bytes facts);
