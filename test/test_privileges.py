@@ -209,6 +209,28 @@ def test_only_the_writer_or_the_servers_owner_discards_writes(db, writers, datas
     assert other.execute(discard).fetchone() == (1,)
 
 
+@pytest.mark.parametrize(("code", "is_public"), [("ABORTED", False), ("UNAVAILABLE", True)])
+def test_words_that_may_quote_a_row_are_for_its_writer(db, writers, datastore, code, is_public):
+    writer, other = writers
+    datastore.faults().add("refuse", "Commit", code=code, message="Contention on key 4711")
+    writer.execute("INSERT INTO t VALUES (4711, 'v')")
+
+    def shown(role):
+        return role.execute("SELECT last_error FROM gcsink.destinations").fetchone()[0] or ""
+
+    wait_until(lambda: "4711" in shown(writer))
+    assert "4711" in shown(db) and ("4711" in shown(other)) == is_public
+    assert is_public or "SQLSTATE 40001" in shown(other)
+
+    db.execute(f"GRANT INSERT ON t TO {other.name}")
+    warnings = []
+    other.add_notice_handler(lambda notice: warnings.append(f"{notice.message_detail}"))
+    other.execute("SET gcsink.commit_timeout = '10ms'")
+    wait_until(lambda: other.execute("INSERT INTO t VALUES (2)") and "held up" in warnings[-1])
+    assert ("4711" in repr(warnings)) == is_public
+    assert "4711" in shown(db) and ("4711" in shown(other)) == is_public
+
+
 def test_rejected_rows_are_for_those_who_can_read_their_table(db, writers, datastore):
     writer, other = writers
     writer.execute("CREATE TABLE source (id int PRIMARY KEY, v text)")

@@ -59,6 +59,7 @@ struct Lane
 	TimestampTz doubt_since;
 
 	int64 backlog_bytes;
+	Oid role; /* as in DestinationStatus */
 	Trouble trouble;
 	int failures;
 	TimestampTz retry_at;
@@ -87,6 +88,7 @@ void
 lane_add_chunk(Lane *lane, const Chunk *chunk)
 {
 	rounds_add_chunk(&lane->rounds, chunk);
+	lane->role = lane->backlog_bytes == 0 || lane->role == chunk->role ? chunk->role : InvalidOid;
 	lane->backlog_bytes += chunk->byte_count;
 	lane->status_is_stale = true;
 }
@@ -100,6 +102,7 @@ publish_status(Lane *lane)
 	if (!lane->status_is_stale && trouble == NULL && lane->trouble.since == 0)
 		return;
 	status = (DestinationStatus){lane->backlog_bytes, trouble != NULL ? *trouble : lane->trouble};
+	status.role = lane->role;
 	if (lane->trouble.since != 0)
 		status.trouble.since = lane->trouble.since;
 	if (status.trouble.is_final)

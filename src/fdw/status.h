@@ -12,12 +12,13 @@ typedef struct DestinationStatus
 	int64 backlog_bytes;
 	Trouble trouble;
 	uint64 failed_wakeups; /* an attempt that began after this many wake-ups raised the trouble */
+	Oid role;			   /* that wrote the backlog; InvalidOid if several did */
 } DestinationStatus;
 
 extern Size status_shmem_size(void);
 extern void status_shmem_init(void);
 
-/* The trouble is the destination's own, or else its sender's. */
+/* The trouble is the destination's own, or else its sender's, as the user may see it. */
 extern void status_inspect(const char *server, int64 destination, DestinationStatus *status);
 
 /* The bytes that wait for a destination of that status, even if its sender cannot start. */
