@@ -19,6 +19,7 @@
 #include "guards.h"
 #include "privileges.h"
 #include "settings.h"
+#include "transport/endpoint.h"
 
 PG_MODULE_MAGIC;
 
@@ -53,6 +54,10 @@ define_settings(void)
 							"Sets the memory that a sender may use for unacknowledged rows.", NULL,
 							&gcsink_sender_memory_kb, gcsink_sender_memory_kb, 1024, MAX_KILOBYTES,
 							PGC_SIGHUP, GUC_UNIT_KB, NULL, NULL, NULL);
+	DefineCustomIntVariable("gcsink.connection_lifetime",
+							"Sets the age at which a connection to a service takes no new call.",
+							NULL, &transport_connection_lifetime_s, transport_connection_lifetime_s,
+							1, INT_MAX, PGC_SUSET, GUC_UNIT_S, NULL, NULL, NULL);
 	MarkGUCPrefixReserved("gcsink");
 }
 

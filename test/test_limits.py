@@ -8,7 +8,8 @@ import pytest
 
 from harness import CHECKOUT
 from harness.cluster import server_identity
-from secured.fixtures import failure
+from secured.fixtures import create_table, failure
+from secured.front import create_mapping
 
 HEADROOM = 1 << 30
 
@@ -44,6 +45,21 @@ def test_nesting(db, datastore):
     db.execute("ALTER FOREIGN TABLE t OPTIONS (key_columns 'k')")
     value = "ROW(" * (depth + 1) + "1" + ")" * (depth + 1)
     assert str(depth) in failure(db, f"INSERT INTO t VALUES (1, {value})")
+
+
+def test_a_grpc_reply(db, front, datastore):
+    front.create_server(db, datastore)
+    create_mapping(db, front.issuer.login())
+    create_table(db)
+    db.execute("SELECT * FROM t")
+    cap_memory(db)
+    front.calls.clear()
+    front.grpc_override = bytes((272 << 20) + 1)
+    message = failure(db, "SELECT * FROM t")
+    assert "OUT_OF_RANGE" in message and str(272 << 20) in message
+    assert len(front.calls) == 1, "it would only come again"
+    front.grpc_override = None
+    assert db.rows("SELECT * FROM t") == []
 
 
 def test_livecheck_needs_a_project_on_its_command_line(monkeypatch):

@@ -15,6 +15,7 @@ from mirror import assert_mirrored
 from secured.fixtures import assert_no_secrets, create_table, failure
 from secured.front import create_mapping
 from secured.issuer import Authority, HttpServer
+from secured.network import WatchedRelay
 
 soak = pytest.mark.soak
 
@@ -76,6 +77,44 @@ def test_calls_share_one_connection_for_each_protocol(db, front, service):
     assert len(front.issuer.tokens) == 2, "one for the session and one for its sender"
 
 
+def test_old_connections_are_replaced_once_their_calls_end(db, front, bigtable):
+    connect(db, front, bigtable)
+    db.execute("INSERT INTO t SELECT n, repeat('x', 100000) FROM generate_series(1, 100) n")
+    with WatchedRelay(front.address) as relay:
+        front.create_server(db, bigtable, "relayed", endpoint=relay.address)
+        create_mapping(db, front.issuer.login(), server="relayed")
+        db.execute("ALTER SERVER relayed OPTIONS (table_name 't')")
+        create_table(db, "far", "relayed")
+        db.execute("SET gcsink.connection_lifetime = '1s'")
+        db.execute("BEGIN; DECLARE c CURSOR FOR SELECT id FROM far WHERE v > ''; FETCH c")
+        (first,) = relay.open
+        front.calls.clear()
+        wait_until(lambda: db.rows("SELECT FROM far WHERE id = 0") == [] and relay.accepted > 1)
+        assert first in relay.open
+        front.calls.clear()
+        assert len(db.rows("FETCH ALL c")) == 99 and front.calls == []
+        db.execute("COMMIT")
+        wait_until(lambda: first not in relay.open)
+
+
+def test_old_http_connections_are_replaced(db, front, bigquery):
+    connect(db, front, bigquery)
+    db.execute("SET gcsink.connection_lifetime = '1s'")
+    describe = "SELECT gcsink.bigquery_schema('s', 'missing', missing_ok => true)"
+    wait_until(lambda: db.execute(describe) and len({call.peer for call in front.calls}) > 1)
+
+
+@soak
+def test_keep_alive_finds_a_connection_that_has_gone_silent(db, front, datastore):
+    """This takes the 80 seconds of a ping's interval and its time-out."""
+    with WatchedRelay(front.address) as relay:
+        connect(db, front, datastore, endpoint=relay.address, request_timeout="1h")
+        assert db.rows("SELECT * FROM t") == []
+        relay.lose_connections()
+        db.execute("SET statement_timeout = '3 min'")
+        assert db.rows("SELECT * FROM t") == [] and relay.accepted == 2
+
+
 def test_senders_get_new_tokens_when_theirs_are_refused(db, front, service):
     connect(db, front, service)
     subscribe(db)
@@ -110,6 +149,27 @@ def test_a_token_is_renewed_before_it_expires(db, front, datastore):
     # The front would take the first token for ever, so only the client's clock can replace it.
     front.issuer.holder = lambda header: "robot"
     wait_until(lambda: db.rows("SELECT * FROM t") == [] and len(front.issuer.tokens) > 1)
+
+
+def test_the_old_token_stays_in_use_while_renewal_fails(db, front, datastore):
+    key, start = connect(db, front, datastore), db.cluster.log_position()
+    keys = dict(front.issuer.keys)
+    front.issuer.lifetime = 3
+    front.issuer.holder = lambda header: "robot"
+
+    def outlives_a_failed_renewal():
+        """A busy machine can miss the time between a token's renewal and its expiry."""
+        front.issuer.keys |= keys
+        db.execute("SELECT * FROM t")
+        del front.issuer.keys[key["private_key_id"]]
+        outlived = False
+        with pytest.raises(psycopg.Error, match="invalid_grant"):
+            while db.rows("SELECT * FROM t") == []:
+                outlived = "so the old one stays in use" in db.cluster.log(start)
+        return outlived
+
+    wait_until(outlives_a_failed_renewal)
+    assert_no_secrets(front, db.cluster.log(start))
 
 
 def plain_token_key(front):

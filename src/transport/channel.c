@@ -15,11 +15,11 @@
 #include "transport/file.h"
 #include "transport/wait.h"
 
-/* Google's front ends cut a connection after an hour, with whatever is in flight on it. */
-#define CHANNEL_LIFETIME_MS (INT64CONST(40) * 60 * 1000)
-
 /* Our eventfd, and gRPC's pollers with their own wake-up descriptors. */
 #define GRPC_DESCRIPTORS 5
+
+/* Google's front ends cut a connection after an hour, with whatever is in flight on it. */
+int transport_connection_lifetime_s = 40 * 60;
 
 const GrpcModule *grpc_module;
 pgsocket grpc_wakeup_fd = PGINVALID_SOCKET;
@@ -100,7 +100,7 @@ open_channel(const Endpoint *endpoint, const char *ca_file)
 	channel->address = MemoryContextStrdup(context, endpoint->address);
 	channel->ca_file = MemoryContextStrdup(context, ca_file);
 	channel->plaintext = endpoint->plaintext;
-	channel->retire_at = transport_clock_ms() + CHANNEL_LIFETIME_MS;
+	channel->retire_at = transport_clock_ms() + transport_connection_lifetime_s * INT64CONST(1000);
 
 	if (!AcquireExternalFD())
 		ereport(ERROR, errcode(ERRCODE_SQLCLIENT_UNABLE_TO_ESTABLISH_SQLCONNECTION),

@@ -24,4 +24,7 @@ typedef struct Endpoint
 	int timeout_ms;					/* for one attempt */
 } Endpoint;
 
+/* An older connection takes no new call. */
+extern int transport_connection_lifetime_s;
+
 #endif

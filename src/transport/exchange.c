@@ -12,6 +12,7 @@
 
 #include "storage/fd.h"
 
+#include "transport/endpoint.h"
 #include "transport/exchange.h"
 #include "transport/file.h"
 #include "transport/signals.h"
@@ -143,6 +144,10 @@ configure_connection(Transfer *transfer, const HttpRequest *request)
 		SET_OPTION(transfer, CURLOPT_CAINFO, request->ca_file);
 		(void) curl_easy_setopt(transfer->handle, CURLOPT_CAPATH, NULL);
 	}
+#if CURL_AT_LEAST_VERSION(7, 80, 0)
+	(void) curl_easy_setopt(transfer->handle, CURLOPT_MAXLIFETIME_CONN,
+							(long) transport_connection_lifetime_s);
+#endif
 #if CURL_AT_LEAST_VERSION(7, 87, 0)
 	/* A corrected ca_file must count at once, and a cancel must not wait for a name look-up. */
 	if (request->ca_file != NULL)

@@ -206,6 +206,11 @@ read_status(RpcCall *call)
 	status->message =
 		remote_message(result.message, token != NULL ? list_make1((char *) token) : NIL);
 	status->details = result.details;
+
+	/* gRPC's own refusal has the code of a quota, but the reply would only come again. */
+	if (result.code == STATUS_CODE_RESOURCE_EXHAUSTED &&
+		strstr(status->message, "Received message larger than max") != NULL)
+		status->code = STATUS_CODE_OUT_OF_RANGE;
 	status->retry_delay_ms = retry_delay_ms(result.details);
 }
 

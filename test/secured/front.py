@@ -40,6 +40,7 @@ class Front(grpc.GenericRpcHandler):
         self.calls = []  # one for each admitted request; a stream may have many
         self.denied = set()  # IAM permissions, and methods, that no account has
         self.rest_override = None  # a reply to give in place of BigQuery's
+        self.grpc_override = None  # the same for any gRPC call
         self.stalled = threading.Semaphore(0)  # counts the calls that stall_method has held
         self.stall_method = None
         self.channels = {
@@ -108,6 +109,10 @@ class Front(grpc.GenericRpcHandler):
                     self.calls.append(Call(method, account, quota_project, peer, request))
                     yield request
 
+        if self.grpc_override:
+            next(recorded())
+            yield self.grpc_override
+            return
         if answer := getattr(self, f"answer_{method}", None):
             routed, reply = answer(next(recorded()))
             if routed not in parse_qsl(headers["x-goog-request-params"]):

@@ -16,7 +16,7 @@
 
 PG_MODULE_MAGIC;
 
-/* Room for Bigtable's largest row, 256 MB, in one message. */
+/* Room for the largest row of any service, 256 MB, in one message. */
 #define MAX_MESSAGE_BYTES (272 * 1024 * 1024)
 
 /* Trailers carry error details, and too small a cap would hide the error itself. */
