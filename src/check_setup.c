@@ -67,15 +67,22 @@ check_host(SetupReport *report)
 	check_capacity(report);
 }
 
-static List *
-probe_options(const Connection *connection)
+/* The server's other defaults for tables may name columns, or modes, that the probe lacks. */
+static Destination *
+open_server(Connection connection)
 {
-	const Sink *sink = connection->sink;
-	List *options = list_make1(option_make("table_name", SETUP_PROBE_NAME));
+	const Sink *sink = connection.sink;
+	List *given = connection.options;
+	List *options =
+		list_make3(option_make("table_name", SETUP_PROBE_NAME),
+				   option_make("create_table", option_text(given, "create_table", "true")),
+				   option_make(sink->schema_option,
+							   option_text(given, sink->schema_option, SETUP_PROBE_NAME)));
 
-	if (option_text(connection->options, sink->schema_option, NULL) == NULL)
-		options = lappend(options, option_make(sink->schema_option, SETUP_PROBE_NAME));
-	return options_filter_scope(sink, options, SCOPE_FOREIGN_TABLE);
+	connection.options =
+		list_difference(given, options_filter_scope(sink, given, SCOPE_FOREIGN_TABLE));
+	return destination_open_probe(&connection,
+								  options_filter_scope(sink, options, SCOPE_FOREIGN_TABLE));
 }
 
 static List *
@@ -116,7 +123,7 @@ check_server(void *argument)
 
 	report->stage = "options";
 	report->options_in_use = options_in_use(connection);
-	destination = destination_open_probe(connection, probe_options(connection));
+	destination = open_server(*connection);
 	report->stage = "reachability";
 	if (connection->sink->check_setup != NULL)
 		connection->sink->check_setup(destination, report);

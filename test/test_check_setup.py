@@ -100,6 +100,17 @@ def test_the_buckets_of_tables_and_subscriptions(db, front, bigquery):
     assert "lacks storage.objects.delete. Grant" in failures(db)[f"bucket {own}"]
 
 
+def test_defaults_for_tables_do_not_fail_the_check(db, service):
+    defaults = {
+        "bigtable": {"version_column": "at"},
+        "bigquery": {"write_mode": "history", "cluster_by": "at"},
+        "datastore": {"ancestor_columns": "Account:account", "indexed_columns": "at"}
+        | {"index_strategy": "custom"},
+    }
+    db.create_server(service, "s", **defaults[service.name])
+    assert failures(db) == {}
+
+
 def test_multi_cluster_routing(db, front, bigtable):
     front.create_server(db, bigtable, app_profile_id="multi")
     create_mapping(db, front.issuer.login())

@@ -44,7 +44,29 @@ def test_nesting(db, datastore):
     db.execute(f"CREATE FOREIGN TABLE t (k int, v level{depth + 1}) SERVER s")
     db.execute("ALTER FOREIGN TABLE t OPTIONS (key_columns 'k')")
     value = "ROW(" * (depth + 1) + "1" + ")" * (depth + 1)
+    cap_memory(db)
     assert str(depth) in failure(db, f"INSERT INTO t VALUES (1, {value})")
+
+
+def test_nesting_and_size_of_json_as_an_entity(db, datastore):
+    db.create_server(datastore, "s", key_columns="k")
+    db.execute("CREATE FOREIGN TABLE t (k int, v jsonb OPTIONS (remote_type 'entity')) SERVER s")
+    db.execute("INSERT INTO t VALUES (1, %s)", ['{"a":' * 20 + "1" + "}" * 20])
+    cap_memory(db)
+    texts = ['{"a":' * depth + "1" + "}" * depth for depth in (21, 5000)]
+    for text in [*texts, '{"a": [' + "0," * 1_000_000 + "0]}"]:
+        assert failure(db, "INSERT INTO t VALUES (1, %s)", [text]).startswith("54000")
+
+
+def test_a_token_and_the_reply_around_it(db, front, datastore):
+    front.create_server(db, datastore)
+    create_mapping(db, front.issuer.login())
+    create_table(db)
+    cap_memory(db)
+    for size, cause in [(16385, "no usable access token"), (1 << 20, "larger than 1048576 bytes")]:
+        front.issuer.issue = lambda account, size=size: {"access_token": "t" * size}
+        assert cause in failure(db, "SELECT * FROM t")
+    assert front.calls == []
 
 
 def test_a_grpc_reply(db, front, datastore):

@@ -4,14 +4,11 @@
  */
 #include "postgres.h"
 
-#include "utils/memutils.h"
-
 #include "change/text.h"
 #include "parsers.h"
 #include "sinks/bigtable/bigtable.h"
-#include "sinks/destination.h"
 
-extern const Sink bigtable_sink;
+#define KEY "s, n, x, at, d"
 
 static Column columns[] = {
 	{"s", 1, {KIND_TEXT, "text"}},		 {"n", 2, {KIND_INT64, "bigint"}},
@@ -20,31 +17,11 @@ static Column columns[] = {
 };
 
 /* The input's first byte chooses one of these, as in bigtable_layouts.py. */
-static const char *const layouts[][2] = {
-	{"rowkey_format", "ordered"}, {"layout", "streamsets"}, {"layout", "seatunnel"}};
-
-static Destination *
-open_layout(const char *option, const char *value)
-{
-	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-	Connection connection = {.sink = &bigtable_sink, .server_name = "server"};
-	TableDesc *table = palloc(sizeof(TableDesc));
-	List *options =
-		list_make4(option_make("project_id", "p"), option_make("instance_id", "i"),
-				   option_make("key_columns", "s, n, x, at, d"), option_make(option, value));
-	Destination *destination;
-
-	*table = (TableDesc){"public", "t", lengthof(columns),
-						 memcpy(palloc(sizeof(columns)), columns, sizeof(columns))};
-	if (strcmp(value, "streamsets") == 0)
-		table->columns->options = list_make1(option_make("width", "8"));
-	if (strcmp(value, "seatunnel") == 0)
-		options = lappend(options, option_make("rowkey_delimiter", "#"));
-	table_apply_options(table, &connection, options);
-	destination = destination_open(&connection, table);
-	MemoryContextSwitchTo(caller);
-	return destination;
-}
+static const char *const layouts[][4][3] = {
+	{{"key_columns", KEY}, {"rowkey_format", "ordered"}},
+	{{"key_columns", KEY}, {"layout", "streamsets"}, {"width", "8", "s"}},
+	{{"key_columns", KEY}, {"layout", "seatunnel"}, {"rowkey_delimiter", "#"}},
+};
 
 /* A row key, as JSON.  Only the key that gcsink would write may read as a row's. */
 void
@@ -58,7 +35,7 @@ parse_laid_out_key(Bytes input, StringInfo out)
 	Value cell;
 
 	if (opened[layout] == NULL)
-		opened[layout] = open_layout(layouts[layout][0], layouts[layout][1]);
+		opened[layout] = open_table(&bigtable_sink, columns, lengthof(columns), layouts[layout]);
 
 	/* The codings that only cells have. */
 	for (ValueKind kind = KIND_DATE; kind <= KIND_TIMESTAMP; kind++)

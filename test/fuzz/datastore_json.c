@@ -6,32 +6,13 @@
 
 #include "mb/pg_wchar.h"
 #include "utils/builtins.h"
-#include "utils/memutils.h"
 
 #include "parsers.h"
 #include "sinks/datastore/datastore.h"
-#include "sinks/destination.h"
-
-extern const Sink datastore_sink;
 
 static Column columns[] = {{"k", 1, {KIND_INT64, "bigint"}}, {"j", 2, {KIND_JSONB, "jsonb"}}};
-static TableDesc table = {"public", "t", lengthof(columns), columns};
-
-static Destination *
-open_table(void)
-{
-	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-	Connection connection = {.sink = &datastore_sink, .server_name = "server"};
-	Destination *destination;
-
-	columns[1].options = list_make1(option_make("remote_type", "entity"));
-	table_apply_options(
-		&table, &connection,
-		list_make2(option_make("project_id", "p"), option_make("key_columns", "k")));
-	destination = destination_open(&connection, &table);
-	MemoryContextSwitchTo(caller);
-	return destination;
-}
+static const char *const options[][3] = {
+	{"key_columns", "k"}, {"remote_type", "entity", "j"}, {NULL}};
 
 static Datum
 jsonb_of(Bytes text)
@@ -55,7 +36,7 @@ parse_json_entity(Bytes input, StringInfo out)
 	Bytes entity;
 
 	if (destination == NULL)
-		destination = open_table();
+		destination = open_table(&datastore_sink, columns, lengthof(columns), options);
 	initStringInfo(&key);
 	initStringInfo(&mutations);
 	REQUIRE(datastore_encode_key(destination, row, &key, &refusal));

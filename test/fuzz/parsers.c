@@ -18,8 +18,30 @@
 
 PG_MODULE_MAGIC;
 
-extern const Sink bigtable_sink;
-extern const Sink datastore_sink;
+Destination *
+open_table(const Sink *sink, const Column *columns, int count, const char *const options[][3])
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+	Connection connection = {.sink = sink, .server_name = "server"};
+	TableDesc *table = palloc(sizeof(TableDesc));
+	List *own = list_make2(option_make("project_id", "p"), option_make("instance_id", "i"));
+	Destination *destination;
+
+	*table = (TableDesc){"public", "t", count, palloc(sizeof(Column) * count)};
+	memcpy(table->columns, columns, sizeof(Column) * count);
+	for (; (*options)[0] != NULL; options++)
+	{
+		const char *column = (*options)[2];
+		List **list =
+			column != NULL ? &table->columns[table_find_column(table, column)].options : &own;
+
+		*list = lappend(*list, option_make((*options)[0], (*options)[1]));
+	}
+	table_apply_options(table, &connection, own);
+	destination = destination_open(&connection, table);
+	MemoryContextSwitchTo(caller);
+	return destination;
+}
 
 static void
 append_hex(StringInfo out, Bytes bytes, char end)
@@ -164,25 +186,14 @@ static const struct
 	const char *delimiter;
 } keys[] = {{"a", "#"}, {"n", "#"}, {"a, b", "#"}, {"a, n, b", "::"}};
 
-/* Opening calls nobody. */
 static Destination *
 open_destination(const Sink *sink, Destination **opened, size_t key)
 {
-	if (opened[key] == NULL)
-	{
-		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-		Connection connection = {.sink = sink, .server_name = "server"};
-		TableDesc *table = palloc(sizeof(TableDesc));
+	const char *const options[][3] = {
+		{"key_columns", keys[key].key_columns}, {"rowkey_delimiter", keys[key].delimiter}, {NULL}};
 
-		*table = (TableDesc){"public", "t", lengthof(columns), columns};
-		table_apply_options(table, &connection,
-							list_make4(option_make("project_id", "p"),
-									   option_make("instance_id", "i"),
-									   option_make("key_columns", keys[key].key_columns),
-									   option_make("rowkey_delimiter", keys[key].delimiter)));
-		opened[key] = destination_open(&connection, table);
-		MemoryContextSwitchTo(caller);
-	}
+	if (opened[key] == NULL)
+		opened[key] = open_table(sink, columns, lengthof(columns), options);
 	return opened[key];
 }
 

@@ -8,8 +8,10 @@
 #ifndef GCSINK_PARSERS_H
 #define GCSINK_PARSERS_H
 
-#include "bytes.h"
-#include "compat.h"
+#include "sinks/sink.h"
+
+extern const Sink bigtable_sink;
+extern const Sink datastore_sink;
 
 #define REQUIRE(property) \
 	do \
@@ -21,6 +23,13 @@
 typedef void (*ParserTarget)(Bytes input, StringInfo out);
 
 extern ParserTarget parser_target(const char *name);
+
+/*
+ * A table of copies of the columns, for the life of the process.  Opening calls nobody.  Each
+ * option is a name, a value and the column's name or NULL; a null name ends them.
+ */
+extern Destination *open_table(const Sink *sink, const Column *columns, int count,
+							   const char *const options[][3]);
 
 /* bigtable_layouts.c */
 extern void parse_laid_out_key(Bytes input, StringInfo out);
