@@ -115,7 +115,7 @@ build/lint/%.c.ok: %.c .clang-tidy test/targets.mk | $(PROTO_SOURCES)
 build/counting: $(COUNTING_SOURCES) $(wildcard test/counting/*.h)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) -D_GNU_SOURCE -o $@ $(COUNTING_SOURCES) \
-		$(shell $(PKG_CONFIG) --cflags --libs libnghttp2 jansson)
+		$(shell $(PKG_CONFIG) --cflags --libs libnghttp2 jansson openssl)
 
 # Objects built for one server may not load into another, even of an earlier minor release.
 $(OBJS) $(GRPC_OBJS) $(LINT_STAMPS): build/major-version

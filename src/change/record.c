@@ -40,7 +40,7 @@ enum
 };
 
 static void write_values(StringInfo out, uint32 number, const Value *values, int count);
-static void read_value(Bytes message, const ValueType *type, Value *value);
+static inline void read_value(Bytes message, const ValueType *type, Value *value);
 
 void
 frame_begin(StringInfo out)
@@ -52,7 +52,7 @@ frame_begin(StringInfo out)
 static int
 record_begin(StringInfo out, Operation operation, Oid table_id)
 {
-	int start = wire_begin(out, FRAME_RECORDS);
+	int start = wire_begin_row(out, FRAME_RECORDS);
 
 	wire_write_varint(out, RECORD_OPERATION, operation);
 	wire_write_varint(out, RECORD_TABLE_ID, table_id);
@@ -89,7 +89,7 @@ write_list(StringInfo out, const ValueList *list)
 }
 
 static void
-write_values(StringInfo out, uint32 number, const Value *values, int count)
+write_values(StringInfo restrict out, uint32 number, const Value *values, int count)
 {
 	for (const Value *value = values; value < values + count; value++)
 	{
@@ -130,7 +130,7 @@ record_write_table(StringInfo out, Oid table_id, Bytes description)
 	int start = record_begin(out, OPERATION_TABLE, table_id);
 
 	wire_write_bytes(out, RECORD_TABLE, description);
-	wire_end(out, start);
+	wire_end_row(out, start);
 }
 
 void
@@ -139,7 +139,7 @@ record_write_partition(StringInfo out, Oid table_id, Oid partition_id)
 	int start = record_begin(out, OPERATION_PARTITION, table_id);
 
 	wire_write_varint(out, RECORD_PARTITION_ID, partition_id);
-	wire_end(out, start);
+	wire_end_row(out, start);
 }
 
 void
@@ -152,7 +152,7 @@ record_write_change(StringInfo out, Operation operation, Oid table_id, int colum
 		write_values(out, RECORD_NEW_VALUES, new_row, column_count);
 	if (old_row != NULL)
 		write_values(out, RECORD_OLD_VALUES, old_row, column_count);
-	wire_end(out, start);
+	wire_end_row(out, start);
 }
 
 void
@@ -166,7 +166,7 @@ record_write_transaction(StringInfo out, Operation operation, const SourceTransa
 	wire_write_varint(out, TRANSACTION_END_LSN, transaction->end_lsn);
 	wire_write_varint(out, TRANSACTION_COMMIT_TIME, wire_zigzag(transaction->commit_time));
 	wire_end(out, inner);
-	wire_end(out, start);
+	wire_end_row(out, start);
 }
 
 /* The next field, which the writers above always put here. */
@@ -232,7 +232,7 @@ record_read_transaction(const Record *record, SourceTransaction *transaction)
 		wire_unzigzag(expect_field(&fields, TRANSACTION_COMMIT_TIME).integer);
 }
 
-static Interval
+static pg_noinline Interval
 read_interval(Bytes fields)
 {
 	Interval interval;
@@ -243,7 +243,7 @@ read_interval(Bytes fields)
 	return interval;
 }
 
-static Value
+static pg_noinline Value
 read_list(Bytes fields, const ValueType *type)
 {
 	bool is_array = type->kind == KIND_ARRAY;
@@ -271,7 +271,7 @@ read_list(Bytes fields, const ValueType *type)
 	return value;
 }
 
-static void
+static pg_attribute_always_inline void
 read_value(Bytes message, const ValueType *type, Value *value)
 {
 	WireField field;
@@ -311,8 +311,11 @@ read_value(Bytes message, const ValueType *type, Value *value)
 static void
 read_row(Bytes *body, uint32 number, const TableDesc *table, Value *row)
 {
+	Bytes rest = *body;
+
 	for (int i = 0; i < table->column_count; i++)
-		read_value(expect_field(body, number).bytes, &table->columns[i].type, &row[i]);
+		read_value(expect_field(&rest, number).bytes, &table->columns[i].type, &row[i]);
+	*body = rest;
 }
 
 bool

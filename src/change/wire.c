@@ -12,17 +12,17 @@ wire_malformed(void)
 	ereport(ERROR, errcode(ERRCODE_PROTOCOL_VIOLATION), errmsg("malformed protobuf message"));
 }
 
-/* The length needs more than the one byte that wire_begin() left for it. */
+/* The length needs more or fewer bytes than the room that was left for it. */
 void
-wire_end_long(StringInfo out, int start)
+wire_fit_length(StringInfo out, int start, int room)
 {
 	char prefix[WIRE_MAX_VARINT];
 	int length = out->len - start;
-	int extra = (int) (wire_put_varint(prefix, length) - prefix) - 1;
+	int extra = (int) (wire_put_varint(prefix, length) - prefix) - room;
 
-	wire_reserve(out, extra);
+	wire_reserve(out, WIRE_MAX_VARINT);
 	memmove(out->data + start + extra, out->data + start, length);
-	memcpy(out->data + start - 1, prefix, extra + 1);
+	memcpy(out->data + start - room, prefix, extra + room);
 	out->len += extra;
 }
 

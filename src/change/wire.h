@@ -33,7 +33,7 @@ typedef struct WireField
 } WireField;
 
 extern gcsink_noreturn void wire_malformed(void);
-extern void wire_end_long(StringInfo out, int start);
+extern void wire_fit_length(StringInfo out, int start, int room);
 
 #ifdef WORDS_BIGENDIAN
 #define wire_little_endian64(x) pg_bswap64(x)
@@ -156,7 +156,26 @@ wire_end(StringInfo out, int start)
 	if (likely(out->len - start < 0x80))
 		out->data[start - 1] = (char) (out->len - start);
 	else
-		wire_end_long(out, start);
+		wire_fit_length(out, start, 1);
+}
+
+/* The same for a whole row, whose length usually takes two bytes. */
+static inline int
+wire_begin_row(StringInfo out, uint32 number)
+{
+	wire_begin(out, number);
+	return ++out->len;
+}
+
+static inline void
+wire_end_row(StringInfo out, int start)
+{
+	int length = out->len - start;
+
+	if (length >= 0x80 && length < 0x4000)
+		wire_put_varint(out->data + start - 2, length);
+	else
+		wire_fit_length(out, start, 2);
 }
 
 /* The readers take what they read off the front of *rest, and raise if it is malformed. */

@@ -313,7 +313,7 @@ static bool
 take_new_row(Modification *modification, TupleTableSlot *slot, Refusal *refusal)
 {
 	Target *target = modification->target;
-	Change change = {.row = modification->new_row};
+	Change change = {.row = modification->new_row, .is_trial = true};
 	int visible_count = target->table->column_count - modification->has_hidden_key;
 
 	modification->row_number++;
@@ -324,8 +324,8 @@ take_new_row(Modification *modification, TupleTableSlot *slot, Refusal *refusal)
 
 		check_not_null(target, TupleDescAttr(slot->tts_tupleDescriptor, index),
 					   slot->tts_isnull[index]);
-		change.row[i] =
-			datum_to_value(target->codecs[i], slot->tts_values[index], slot->tts_isnull[index]);
+		datum_into_value(target->codecs[i], slot->tts_values[index], slot->tts_isnull[index],
+						 &change.row[i]);
 	}
 	if (modification->has_hidden_key)
 	{

@@ -128,6 +128,9 @@ typedef struct Change
 	Stamp stamp; /* zero if the change is only tried or compared */
 	bool is_delete;
 
+	/* Only whether it is refused matters, and its encoding is thrown away. */
+	bool is_trial;
+
 	/* It stands for a delete and then this row, so undeclared cells and properties go too. */
 	bool follows_delete;
 

@@ -92,5 +92,7 @@ CONTENDERS = {
 ALL_CONTENDERS = CONTENDERS | {
     "BigQuery pending": Contender("bigquery", {"write_mode": "append", "stream_type": "pending"}),
     "BigQuery merge": Contender("bigquery", {"write_mode": "merge"}),
+    "BigQuery default": Contender("bigquery", {"write_mode": "append", "stream_type": "default"}),
     "BigQuery load": Contender("bigquery", {"write_mode": "load", "gcs_bucket": "bench"}),
+    "BigQuery load, direct": Contender("bigquery", {"write_mode": "load"}),
 }

@@ -15,7 +15,7 @@ def fill_source(db, run):
 
 
 def measure_baseline(db):
-    return measure(db.cluster, partial(db.execute, "COPY source TO '/dev/null'"))
+    return measure(db.cluster, partial(db.execute, "COPY source TO '/dev/null' (FORMAT binary)"))
 
 
 def subscribe(db, contender, **arguments):
@@ -36,7 +36,7 @@ def initial_copy(db, run):
             action = partial(deliver, db, "copy")
             samples[name].append(measure_delivery(db.cluster, contender.service, run.rows, action))
             db.execute("SELECT gcsink.drop_subscription('copy')")
-    report("Initial copy", run.rows, None, samples)
+    report("Initial copy", run.rows, 0.4, samples)
 
 
 def verify(db, run):

@@ -71,7 +71,7 @@ def filled_tables(db, run):
         call_endpoint("/stock", {"rows": 0})
 
 
-def compare(db, run, title, rows, action, tables=KEYED, reset=None):
+def compare(db, run, title, rows, action, tables=KEYED, reset=None, target=None):
     """action(table) returns how many rows it dealt with. reset readies postgres_fdw's table."""
     samples = {table: [] for table in ["postgres_fdw", *tables]}
 
@@ -84,7 +84,7 @@ def compare(db, run, title, rows, action, tables=KEYED, reset=None):
             db.execute(reset)
         for table, taken in samples.items():
             taken.append(measure(db.cluster, partial(checked, table)))
-    report(title, rows, None, samples)
+    report(title, rows, target, samples)
 
 
 def one_by_one(db, statement, table):
@@ -98,7 +98,7 @@ def scans(db, run):
         return db.value(f"SELECT count(t.*) FROM (TABLE {table} OFFSET 0) t")
 
     with filled_tables(db, run):
-        compare(db, run, "Scan of all columns", run.rows, scan)
+        compare(db, run, "Scan of all columns", run.rows, scan, target=1.5)
         # A look-up in BigQuery takes as long as its job, of which the endpoint says nothing.
         look_up = partial(one_by_one, db, "SELECT * FROM {} WHERE id = %s")
         compare(db, run, "Look-ups, one a statement", SMALL_STATEMENTS, look_up, KEYED[:2])
@@ -132,7 +132,15 @@ def copy_from(db, run):
 
     with filled_tables(db, run):
         db.execute(f"COPY source TO '{path}'")
-        compare(db, run, "COPY FROM, until delivered", run.rows, copy, reset="TRUNCATE remote")
+        compare(
+            db,
+            run,
+            "COPY FROM, until delivered",
+            run.rows,
+            copy,
+            reset="TRUNCATE remote",
+            target=2.5,
+        )
     path.unlink()
 
 

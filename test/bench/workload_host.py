@@ -1,13 +1,10 @@
-"""What gcsink costs its host: when unused, when running, and in one huge transaction."""
+"""What gcsink costs its host: when unused, and when a subscription runs."""
 
 import statistics
 import subprocess
-from dataclasses import replace
 
 from bench.measure import pgbench
 from bench.shapes import CONTENDERS
-from bench.workload_cdc import cdc_huge
-from bench.workload_insert import insert_select
 from harness.cluster import Cluster
 from harness.database import Database
 
@@ -63,13 +60,4 @@ def pgbench_cost(db, run):
             cluster.destroy()
 
 
-def huge_cdc(db, run):
-    cdc_huge(db, replace(run, rows=10 * run.rows, repeats=1))
-
-
-def huge_insert(db, run):
-    insert_select(db, replace(run, rows=10 * run.rows, repeats=1))
-
-
 WORKLOADS = [pgbench_cost]
-ON_REQUEST = [huge_cdc, huge_insert]

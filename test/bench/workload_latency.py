@@ -1,71 +1,16 @@
-"""Slow replies, many small commits, and the time from a commit to its acknowledgement."""
+"""Many small commits, and the time from a commit to its acknowledgement."""
 
-import os
 import statistics
 import subprocess
 import time
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
-from unittest.mock import patch
 
 from bench.measure import Sample, measure_delivery, pgbench, report, rows_received
 from bench.shapes import CONTENDERS
-from bench.workload_cdc import create_source, deliver, subscribe, write_backlog
-from harness.daemons import counting_endpoint
+from bench.workload_cdc import create_source, deliver, subscribe
+from bench.workload_network import LATENCY_MS, other_endpoint
 
-LATENCY_MS = 20
 CLIENTS = 32
 SECONDS = 4
-
-
-@contextmanager
-def slow_endpoint():
-    """Yields a context manager, inside which the services are those of a slow endpoint."""
-    endpoint = counting_endpoint(Path(os.environ["SANDBOX_DIR"]), LATENCY_MS)
-    try:
-        endpoint.wait_until_ready()
-        yield partial(patch.dict, os.environ, endpoint.variables)
-    finally:
-        endpoint.stop()
-
-
-def slow_replies(db, run):
-    create_source(db, run.shape)
-    with slow_endpoint() as slowly:
-        speeds = {"at once": partial(patch.dict, os.environ), f"after {LATENCY_MS} ms": slowly}
-        for name, contender in CONTENDERS.items():
-            for speed, environment in speeds.items():
-                with environment():
-                    server = contender.create_server(db)
-                db.execute(
-                    f'CREATE FOREIGN TABLE "{name} {speed}" ({run.shape.definition})'
-                    f" SERVER {server} OPTIONS (table_name 'remote', key_columns 'id')"
-                )
-                for repeat in range(run.repeats):
-                    subscribe(db, f"{name} {speed} {repeat}", server)
-        write_backlog(db, run.shape, run.rows, 1000)
-
-        def by_cdc(name, repeat):
-            deliver(db, f"{name} {repeat}")
-
-        def by_insert(name, _repeat):
-            db.execute(f'INSERT INTO "{name}" SELECT * FROM source')
-
-        for title, action in ("CDC", by_cdc), ("INSERT ... SELECT", by_insert):
-            for name, contender in CONTENDERS.items():
-                samples = {speed: [] for speed in speeds}
-                for repeat in range(run.repeats):
-                    for speed, environment in speeds.items():
-                        act = partial(action, f"{name} {speed}", repeat)
-                        with environment():
-                            sample = measure_delivery(db.cluster, contender.service, run.rows, act)
-                        samples[speed].append(sample)
-                        db.execute(
-                            "SELECT gcsink.drop_subscription(name) FROM gcsink.subscriptions"
-                            " WHERE state <> 'paused'"
-                        )
-                report(f"{title} to {name}, by when replies come", run.rows, 0.8, samples)
 
 
 def insert_script(db, table, shape):
@@ -76,15 +21,16 @@ def insert_script(db, table, shape):
 def small_commits(db, run):
     """No client can commit more often than the service replies, and that is the baseline."""
     limit = CLIENTS * 1000 // LATENCY_MS
-    samples = {"the limit": [Sample(1, 0, 0)]}
-    with slow_endpoint() as slowly, slowly():
+    commits = limit * SECONDS
+    samples = {"the limit": [Sample(SECONDS, 0, 0)]}
+    with other_endpoint(LATENCY_MS) as slowly, slowly():
         for name, contender in CONTENDERS.items():
             db.execute(
                 f"CREATE FOREIGN TABLE remote ({run.shape.definition})"
                 f" SERVER {contender.create_server(db)} OPTIONS (key_columns 'id')"
             )
             script = insert_script(db, "remote", run.shape)
-            options = ["-Mprepared", f"-c{CLIENTS}", f"-t{limit // CLIENTS}", f"-f{script}"]
+            options = ["-Mprepared", f"-c{CLIENTS}", f"-t{commits // CLIENTS}", f"-f{script}"]
             pgbench(db, *options)
             samples[name] = []
             for _ in range(run.repeats):
@@ -92,14 +38,14 @@ def small_commits(db, run):
                 sample = measure_delivery(
                     db.cluster,
                     contender.service,
-                    limit,
+                    commits,
                     lambda rates=rates, options=options: rates.append(pgbench(db, *options)),
                 )
                 # pgbench's rate leaves out the time to connect.
-                sample.seconds = limit / rates[0]
+                sample.seconds = commits / rates[0]
                 samples[name].append(sample)
             db.execute("DROP FOREIGN TABLE remote")
-    report(f"One-row commits, {CLIENTS} clients, {LATENCY_MS} ms replies", limit, 0.8, samples)
+    report(f"One-row commits, {CLIENTS} clients, {LATENCY_MS} ms replies", commits, 0.8, samples)
 
 
 def probe(db, service, running):
@@ -139,4 +85,4 @@ def cdc_latency(db, run):
         db.execute("SELECT gcsink.drop_subscription(%s)", [name])
 
 
-WORKLOADS = [slow_replies, small_commits, cdc_latency]
+WORKLOADS = [small_commits, cdc_latency]

@@ -9,6 +9,7 @@
 #define COUNTING_H
 
 #include <jansson.h>
+#include <openssl/ssl.h>
 
 #include "wire.h"
 
@@ -46,6 +47,8 @@ typedef struct Protocol
 struct Connection
 {
 	int socket;
+	SSL *tls; /* NULL in plaintext */
+	bool has_begun;
 	const Protocol *protocol;
 	void *state; /* the protocol's */
 	Buffer output;

@@ -5,6 +5,7 @@
 
 #include "counting.h"
 
+#define UPLOAD_PREFIX "/upload"
 #define LENGTH_HEADER "\r\nContent-Length:"
 
 json_t *stock;
@@ -26,6 +27,17 @@ write_response(Buffer *output, int status, json_t *body)
 				  status, text ? strlen(text) : 0, text ? text : "");
 	free(text);
 	json_decref(body);
+}
+
+/* Each row has a line.  The lines that frame a multipart body end in CRLF. */
+static void
+count_lines(const Request *request)
+{
+	const uint8_t *at = request->input.data + request->head_length;
+	const uint8_t *end = at + request->body_length;
+
+	for (; (at = memchr(at, '\n', end - at)) != NULL; at++)
+		bigquery_rows += at[-1] != '\r';
 }
 
 static bool
@@ -60,10 +72,14 @@ respond(Connection *connection, const Request *request)
 	}
 	else if (strstr(path, "/storage/v1/") != NULL)
 	{
-		/* Every bucket exists and is empty.  An object has a row in each line. */
-		for (size_t i = 0; i < request->body_length; i++)
-			bigquery_rows += head[request->head_length + i] == '\n';
+		/* Every bucket exists and is empty. */
+		count_lines(request);
 		result = json_object();
+	}
+	else if (starts_with(text_slice(path), UPLOAD_PREFIX))
+	{
+		count_lines(request);
+		status = bigquery_rest(verb, path + strlen(UPLOAD_PREFIX), body, &result);
 	}
 	else
 		status = bigquery_rest(verb, path, body, &result);

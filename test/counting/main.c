@@ -4,7 +4,9 @@
 #include <malloc.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/queue.h>
 #include <sys/timerfd.h>
@@ -14,6 +16,7 @@
 
 #define NS_PER_SECOND INT64_C(1000000000)
 #define MAX_EVENTS 64
+#define TLS_HANDSHAKE 0x16
 
 typedef struct Delayed
 {
@@ -27,6 +30,7 @@ typedef struct Delayed
 static STAILQ_HEAD(, Delayed) delayed = STAILQ_HEAD_INITIALIZER(delayed);
 static int64_t latency_ns;
 static int epoll;
+static SSL_CTX *tls_settings;
 
 static int64_t
 now_ns(void)
@@ -88,9 +92,20 @@ close_connection(Connection *connection)
 			each->connection = NULL;
 	}
 	connection->protocol->close(connection);
+	SSL_free(connection->tls);
 	close(connection->socket);
 	buffer_free(&connection->output);
 	free(connection);
+}
+
+/* The result of SSL_read() or SSL_write(), as recv() and send() would give it. */
+static ssize_t
+socket_result(const Connection *connection, int result)
+{
+	int error = SSL_get_error(connection->tls, result);
+
+	errno = error == SSL_ERROR_WANT_READ || error == SSL_ERROR_WANT_WRITE ? EAGAIN : EPROTO;
+	return result > 0 ? result : -1;
 }
 
 static bool
@@ -100,7 +115,10 @@ flush(Connection *connection)
 
 	if (output->length > 0)
 	{
-		ssize_t sent = send(connection->socket, output->data, output->length, MSG_NOSIGNAL);
+		ssize_t sent = connection->tls != NULL
+						   ? socket_result(connection, SSL_write(connection->tls, output->data,
+																 (int) output->length))
+						   : send(connection->socket, output->data, output->length, 0);
 
 		if (sent < 0 && errno != EAGAIN)
 			return false;
@@ -122,8 +140,19 @@ static bool
 receive(Connection *connection)
 {
 	static uint8_t input[256 * 1024];
-	ssize_t length = recv(connection->socket, input, sizeof(input), 0);
+	ssize_t length;
 
+	if (!connection->has_begun && tls_settings != NULL &&
+		recv(connection->socket, input, 1, MSG_PEEK) == 1 && input[0] == TLS_HANDSHAKE)
+	{
+		connection->tls = SSL_new(tls_settings);
+		SSL_set_fd(connection->tls, connection->socket);
+		SSL_set_accept_state(connection->tls);
+	}
+	connection->has_begun = true;
+	length = connection->tls != NULL
+				 ? socket_result(connection, SSL_read(connection->tls, input, sizeof(input)))
+				 : recv(connection->socket, input, sizeof(input), 0);
 	if (length <= 0)
 		return length < 0 && errno == EAGAIN;
 	return connection->protocol->receive(connection, (Slice){input, length});
@@ -166,6 +195,29 @@ deliver_replies(int timer)
 	}
 }
 
+static int
+choose_protocol(SSL *tls, const unsigned char **chosen, unsigned char *length,
+				const unsigned char *offered, unsigned offered_length, void *argument)
+{
+	/* gRPC offers only HTTP/2; others get HTTP/1.1 by our silence. */
+	*chosen = (const unsigned char *) "h2";
+	*length = 2;
+	return memmem(offered, offered_length, "http/1.1", 8) ? SSL_TLSEXT_ERR_NOACK
+														  : SSL_TLSEXT_ERR_OK;
+}
+
+static void
+allow_tls(const char *file)
+{
+	tls_settings = SSL_CTX_new(TLS_server_method());
+	if (SSL_CTX_use_certificate_chain_file(tls_settings, file) != 1 ||
+		SSL_CTX_use_PrivateKey_file(tls_settings, file, SSL_FILETYPE_PEM) != 1)
+		errx(1, "could not read a key and its certificate from %s", file);
+	SSL_CTX_set_mode(tls_settings,
+					 SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
+	SSL_CTX_set_alpn_select_cb(tls_settings, choose_protocol, NULL);
+}
+
 int
 main(int argc, char **argv)
 {
@@ -173,8 +225,11 @@ main(int argc, char **argv)
 	Connection grpc_listener = {.protocol = &grpc_protocol};
 	Connection timer = {.socket = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK)};
 
-	if (argc != 4)
-		errx(2, "usage: counting HTTP_PORT GRPC_PORT LATENCY_MS");
+	if (argc != 4 && argc != 5)
+		errx(2, "usage: counting HTTP_PORT GRPC_PORT LATENCY_MS [CERTIFICATE]");
+	if (argc == 5)
+		allow_tls(argv[4]);
+	(void) signal(SIGPIPE, SIG_IGN);
 	latency_ns = (int64_t) (atof(argv[3]) * 1e6);
 
 	/* Fresh pages for every large request would cost more than counting its rows. */

@@ -92,7 +92,8 @@ def bigquery_double(folder):
     return Daemon("bigquery", command, ports, folder, bigquery_variables(rest, grpc))
 
 
-def counting_endpoint(folder, latency_ms=0):
+def counting_endpoint(folder, latency_ms=0, certificate=None):
+    """With a file of a key and its certificate, its ports speak TLS as well."""
     make("build/counting")
     ports = rest, grpc = reserve_port(), reserve_port()
     variables = bigquery_variables(rest, grpc) | {
@@ -101,4 +102,5 @@ def counting_endpoint(folder, latency_ms=0):
         "SANDBOX_COUNT_URL": f"http://127.0.0.1:{rest}/count",
     }
     command = [CHECKOUT / "build/counting", rest, grpc, latency_ms]
+    command += [certificate] if certificate else []
     return Daemon("counting", command, ports, folder, variables)

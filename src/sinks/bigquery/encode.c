@@ -403,7 +403,7 @@ bq_encode_change(Destination *destination, const Change *change, StringInfo out,
 	const BigQuery *bigquery = destination->state;
 	const TableDesc *table = destination->table;
 	Encoder encoder = {destination, out, refusal};
-	int start = wire_begin(out, PROTO_ROWS_SERIALIZED_ROWS);
+	int start = wire_begin_row(out, PROTO_ROWS_SERIALIZED_ROWS);
 
 	for (int i = 0; i < table->column_count; i++)
 	{
@@ -433,6 +433,6 @@ bq_encode_change(Destination *destination, const Change *change, StringInfo out,
 	if (destination->mode == WRITE_STAMPED)
 		encode_change_fields(out, bigquery->written.field_count + 1, change,
 							 bigquery->method == METHOD_MERGE);
-	wire_end(out, start);
+	wire_end_row(out, start);
 	return true;
 }

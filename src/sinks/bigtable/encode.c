@@ -181,6 +181,11 @@ choose_timestamp(Bigtable *bigtable, Stamp stamp, bool starts_batch)
 	return (time + UNIX_EPOCH_MICROS) / TIMESTAMP_STEP * TIMESTAMP_STEP;
 }
 
+/* A trial need not make the text of a number or a time, which is never longer than this. */
+static const char scalar_room[40];
+static const Value longest_scalar = {.form = VALUE_BYTES,
+									 .bytes = {scalar_room, sizeof(scalar_room)}};
+
 static bool
 store_row(const Destination *destination, const Change *change, int64 timestamp, bool is_cleared,
 		  StringInfo pg_restrict out, int entry, Refusal *refusal)
@@ -208,6 +213,9 @@ store_row(const Destination *destination, const Change *change, int64 timestamp,
 		}
 		if (change->overrides_newer && !is_cleared)
 			delete_versions(out, cell, first_newer, 0);
+		if (change->is_trial && cell->coding == CODING_TEXT &&
+			(value->form == VALUE_INTEGER || value->form == VALUE_REAL))
+			value = &longest_scalar;
 		if (!set_cell(destination, cell, timestamp_field, value, out, refusal))
 			return false;
 		has_cell = true;
@@ -233,7 +241,7 @@ bigtable_encode_change(Destination *destination, const Change *change, StringInf
 	Bigtable *bigtable = destination->state;
 	bool clears = change->is_delete || change->follows_delete || destination->clears_undeclared;
 	int64 timestamp = choose_timestamp(bigtable, change->stamp, out->len == 0);
-	int entry = wire_begin(out, REQUEST_ENTRIES);
+	int entry = wire_begin_row(out, REQUEST_ENTRIES);
 
 	wire_write_bytes(out, ENTRY_ROW_KEY, change->key);
 	if (clears)
@@ -243,6 +251,6 @@ bigtable_encode_change(Destination *destination, const Change *change, StringInf
 		  !read_version(bigtable, change->row, &timestamp, refusal)) ||
 		 !store_row(destination, change, timestamp, clears, out, entry, refusal)))
 		return false;
-	wire_end(out, entry);
+	wire_end_row(out, entry);
 	return true;
 }

@@ -99,7 +99,7 @@ merger_create(void)
 	return merger;
 }
 
-static Bytes
+static inline Bytes
 unwrap(Bytes wrapper)
 {
 	Bytes value = {0};
@@ -113,10 +113,9 @@ unwrap(Bytes wrapper)
 	return value;
 }
 
-static Chunk
-read_chunk(Bytes message)
+static void
+read_chunk(Bytes message, Chunk *chunk)
 {
-	Chunk chunk = {0};
 	WireField field;
 
 	while (wire_read_field(&message, &field))
@@ -124,39 +123,38 @@ read_chunk(Bytes message)
 		switch (field.number)
 		{
 			case CHUNK_ROW_KEY:
-				chunk.key = field.bytes;
+				chunk->key = field.bytes;
 				break;
 			case CHUNK_FAMILY_NAME:
-				chunk.has_family = true;
-				chunk.family = unwrap(field.bytes);
+				chunk->has_family = true;
+				chunk->family = unwrap(field.bytes);
 				break;
 			case CHUNK_QUALIFIER:
-				chunk.has_qualifier = true;
-				chunk.qualifier = unwrap(field.bytes);
+				chunk->has_qualifier = true;
+				chunk->qualifier = unwrap(field.bytes);
 				break;
 			case CHUNK_TIMESTAMP:
-				chunk.timestamp = (int64) field.integer;
+				chunk->timestamp = (int64) field.integer;
 				break;
 			case CHUNK_LABELS:
-				chunk.has_labels = true;
+				chunk->has_labels = true;
 				break;
 			case CHUNK_VALUE:
-				chunk.value = field.bytes;
+				chunk->value = field.bytes;
 				break;
 			case CHUNK_VALUE_SIZE:
-				chunk.continues = field.integer != 0;
+				chunk->continues = field.integer != 0;
 				break;
 			case CHUNK_RESET_ROW:
-				chunk.resets = field.integer != 0;
+				chunk->resets = field.integer != 0;
 				break;
 			case CHUNK_COMMIT_ROW:
-				chunk.commits = field.integer != 0;
+				chunk->commits = field.integer != 0;
 				break;
 			default:
 				break;
 		}
 	}
-	return chunk;
 }
 
 static Span
@@ -220,25 +218,22 @@ begin_row(Merger *merger, const Chunk *chunk)
 static void
 begin_cell(Merger *merger, const Chunk *chunk)
 {
-	StoredCell cell = {0};
+	StoredCell *cell;
 
 	if (chunk->has_family && !chunk->has_qualifier)
 		report_violation("A column family begins without a qualifier.");
-	if (merger->cell_count > 0)
-		cell = merger->cells[merger->cell_count - 1];
-	if (chunk->has_family)
-		cell.family = store(merger, chunk->family);
-	if (chunk->has_qualifier)
-		cell.qualifier = store(merger, chunk->qualifier);
-	cell.timestamp = chunk->timestamp;
-	cell.value = store(merger, chunk->value);
-
 	if (merger->cell_count == merger->cell_capacity)
 	{
 		merger->cells = repalloc(merger->cells, sizeof(StoredCell) * merger->cell_capacity * 2);
 		merger->cell_capacity *= 2;
 	}
-	merger->cells[merger->cell_count++] = cell;
+
+	/* A row's first cell has both names. */
+	cell = &merger->cells[merger->cell_count++];
+	cell->family = chunk->has_family ? store(merger, chunk->family) : cell[-1].family;
+	cell->qualifier = chunk->has_qualifier ? store(merger, chunk->qualifier) : cell[-1].qualifier;
+	cell->timestamp = chunk->timestamp;
+	cell->value = store(merger, chunk->value);
 }
 
 static void
@@ -295,8 +290,9 @@ merger_next_row(Merger *merger, Bytes *key, int *cell_count)
 	{
 		if (field.number == RESPONSE_CHUNKS)
 		{
-			Chunk chunk = read_chunk(field.bytes);
+			Chunk chunk = {0};
 
+			read_chunk(field.bytes, &chunk);
 			if (merge_chunk(merger, &chunk))
 			{
 				*key = stored(merger, merger->key);

@@ -287,28 +287,45 @@ supersedes(const MergedCell *cell, const MergedCell *other)
 		   (cell->timestamp == other->timestamp && cell->value.len > other->value.len);
 }
 
+static bool
+is_named_as(const MergedCell *merged, const Cell *cell)
+{
+	return bytes_equal(merged->qualifier, cell->qualifier) &&
+		   bytes_equal(merged->family, cell->family);
+}
+
+/* Cells mostly come in the order of ours. */
+static const Cell *
+find_cell(const Bigtable *bigtable, const MergedCell *merged, int expected)
+{
+	if (expected < bigtable->cell_count && is_named_as(merged, &bigtable->cells[expected]))
+		return &bigtable->cells[expected];
+	return bsearch(&(Cell){.family = merged->family, .qualifier = merged->qualifier},
+				   bigtable->cells, bigtable->cell_count, sizeof(Cell), bigtable_compare_cells);
+}
+
 /* Returns the latest timestamp among the cells that the table writes, or -1. */
 static int64
 find_newest_cells(BigtableScan *scan, int merged_count)
 {
 	const Bigtable *bigtable = scan->destination->state;
 	int64 latest = -1;
+	int expected = 0;
 
 	for (int i = 0; i < bigtable->cell_count; i++)
 		scan->newest[i].value.data = NULL;
 	for (int i = 0; i < merged_count; i++)
 	{
 		MergedCell merged = merger_cell(scan->merger, i);
-		Cell name = {.family = merged.family, .qualifier = merged.qualifier};
-		const Cell *cell = bsearch(&name, bigtable->cells, bigtable->cell_count, sizeof(Cell),
-								   bigtable_compare_cells);
+		const Cell *cell = find_cell(bigtable, &merged, expected);
 
+		if (cell != NULL)
+			expected = (int) (cell - bigtable->cells) + 1;
 		scan->bytes_read += (int64) merged.value.len;
 		if (cell != NULL && scan->wanted[cell->column] &&
 			supersedes(&merged, &scan->newest[cell - bigtable->cells]))
 			scan->newest[cell - bigtable->cells] = merged;
-		if (scan->reads_version &&
-			(cell != NULL || bigtable_compare_cells(&name, &bigtable->marker) == 0))
+		if (scan->reads_version && (cell != NULL || is_named_as(&merged, &bigtable->marker)))
 			latest = Max(latest, merged.timestamp);
 	}
 	return latest;

@@ -349,7 +349,7 @@ static bool
 write_entity(Encoder *encoder, const Change *change)
 {
 	const Datastore *store = encoder->store;
-	int entity = wire_begin(encoder->out, MUTATION_UPSERT);
+	int entity = wire_begin_row(encoder->out, MUTATION_UPSERT);
 
 	/* A root key's encoding is no shorter than it counts for, except for its id. */
 	size_t size =
@@ -375,7 +375,7 @@ write_entity(Encoder *encoder, const Change *change)
 		if (is_too_large(encoder, entity, size))
 			return refuse_size(encoder, -1);
 	}
-	wire_end(encoder->out, entity);
+	wire_end_row(encoder->out, entity);
 	return true;
 }
 
@@ -405,7 +405,7 @@ datastore_encode_change(Destination *destination, const Change *change, StringIn
 					   .out = out,
 					   .refusal = refusal,
 					   .index_room = MAX_INDEXED_VALUES - store->indexed_scalars};
-	int mutation = wire_begin(out, COMMIT_MUTATIONS);
+	int mutation = wire_begin_row(out, COMMIT_MUTATIONS);
 
 	if (change->is_delete)
 		datastore_write_key(out, MUTATION_DELETE, store->partition, change->key);
@@ -418,6 +418,6 @@ datastore_encode_change(Destination *destination, const Change *change, StringIn
 		else if (!change->follows_delete && store->write_mask.len > 0)
 			wire_write_bytes(out, MUTATION_MASK, store->write_mask);
 	}
-	wire_end(out, mutation);
+	wire_end_row(out, mutation);
 	return true;
 }
