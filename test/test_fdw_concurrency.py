@@ -105,3 +105,21 @@ def test_ten_million_rows_are_read_back_in_bounded_memory(db, bigtable):
 
     assert measure(db.cluster, transact).peak_bytes < 100 << 20
     assert bigtable.rows("ft") == {b"1": {"cf:n": bytes(4)}}
+
+
+@pytest.mark.parametrize(
+    ("method", "event"), [("MutateRows", "GcsinkEarlierWrites"), ("ReadRows", "GcsinkService")]
+)
+def test_a_waiting_read_says_what_for(db, bigtable, method, event):
+    create_table(db, bigtable)
+    is_named = db.connection.info.server_version >= 170000
+    waiting = "SELECT wait_event_type, wait_event FROM pg_stat_activity WHERE pid = %s"
+    expected = [("Extension", event if is_named else "Extension")]
+    with db.connect() as reader, ThreadPoolExecutor() as pool:
+        pid = reader.info.backend_pid
+        with bigtable.faults() as faults:
+            faults.add("hang" if method == "ReadRows" else "refuse", method)
+            db.execute("SET gcsink.synchronous_commit = off; INSERT INTO ft VALUES (1, 7)")
+            read = pool.submit(reader.execute, "SELECT n FROM ft")
+            wait_until(lambda: db.rows(waiting, [pid]) == expected)
+        assert read.result().fetchall() == [(7,)]

@@ -329,3 +329,60 @@ def test_many_statements(db, service, key):
     if not key and service.name != "bigquery":
         pytest.skip("only BigQuery has tables without a key")
     run(db, service, key, 1000, int(os.environ.get("SEED", random.randrange(2**32))))
+
+
+# Plans and statements of shapes that the generator does not make. Each has one right answer.
+SHAPES = """
+INSERT INTO {t} (id, name, big) SELECT g, 'n' || g % 4, nullif(g % 5, 0) FROM generate_series(1, 12) g
+INSERT INTO other (id, name) SELECT g * 3, 'n' || g FROM generate_series(0, 5) g ON CONFLICT DO NOTHING
+SELECT min(id), max(name) FROM {t} WHERE id % 2 = 0
+SELECT max(id) FROM {t} WHERE length(name) = 2
+SELECT id FROM {t} WHERE id % 2 = 0 ORDER BY big DESC, id LIMIT 3
+SELECT big FROM {t} ORDER BY big FETCH FIRST 4 ROWS WITH TIES
+SELECT id FROM {t} WHERE big = id ORDER BY big, id DESC
+SELECT id FROM {t} WHERE big = 2 ORDER BY big, id DESC FOR UPDATE
+SELECT id FROM {t} WHERE id IN (3, 2, 1) OR id = 9 ORDER BY id DESC
+SELECT id FROM {t} ORDER BY name::varchar DESC, id::oid
+SELECT t, id + 1 FROM {t} t ORDER BY id DESC OFFSET 9
+SELECT g, ARRAY(SELECT id FROM {t} WHERE big > g ORDER BY name, id DESC) FROM generate_series(1, 4) g
+SELECT g, s.* FROM generate_series(1, 3) g, LATERAL (SELECT id FROM {t} ORDER BY id OFFSET g * 3) s
+SELECT * FROM (SELECT id FROM {t} ORDER BY id) a FULL JOIN (SELECT big FROM {t} ORDER BY big) b ON id = big ORDER BY 1, 2
+(SELECT id FROM {t} ORDER BY id) UNION ALL (SELECT id * 2 FROM {t} WHERE id < 3) ORDER BY 1
+SELECT id, sum(big) OVER (PARTITION BY name ORDER BY id) FROM {t} ORDER BY id
+SELECT DISTINCT ON (name) name, id FROM {t} ORDER BY name, id DESC
+SELECT name, count(*) FROM {t} GROUP BY ROLLUP (name) ORDER BY 1
+SELECT name, sum(big) FROM {t} GROUP BY name ORDER BY 2 DESC, 1 LIMIT 2
+SELECT g, (SELECT count(*) FROM {t} WHERE big < g) FROM generate_series(1, 3) g
+SELECT count(*) FROM {t} WHERE false
+SELECT id FROM other o WHERE NOT EXISTS (SELECT FROM {t} t WHERE t.id = o.id) GROUP BY id
+WITH RECURSIVE r AS (SELECT 1 AS n UNION SELECT n + big::int FROM r JOIN {t} ON id = n) TABLE r
+DECLARE c{t} SCROLL CURSOR WITH HOLD FOR SELECT id FROM {t} ORDER BY id DESC
+FETCH LAST c{t}
+FETCH BACKWARD 2 c{t}
+CLOSE c{t}
+CREATE OR REPLACE VIEW v{t} AS SELECT id, name FROM {t} WHERE id < 50 WITH CHECK OPTION
+INSERT INTO v{t} SELECT g, 'view' FROM generate_series(10, 14) g ON CONFLICT DO NOTHING RETURNING *
+INSERT INTO {t} (id) SELECT unnest(ARRAY[14, 15, 15]) ON CONFLICT DO NOTHING RETURNING id
+INSERT INTO {t} (id) SELECT id + (SELECT min(id) FROM {t}) FROM {t} ON CONFLICT DO NOTHING RETURNING id
+INSERT INTO {t} (id, big) (SELECT id + 3, 0 FROM {t} ORDER BY big, id) ON CONFLICT DO NOTHING RETURNING id
+UPDATE v{t} SET name = upper(name) WHERE id > 12 RETURNING *
+UPDATE {t} t SET (big, name) = (SELECT max(u.big), min(u.name) FROM {t} u WHERE u.id < t.id) WHERE id < 4
+UPDATE {t} t SET big = u.id FROM {t} u WHERE u.id = t.id + 1 AND t.id > 10 RETURNING t.id, t.big
+WITH gone AS (DELETE FROM {t} WHERE id > 15 RETURNING id) INSERT INTO {t} (id) SELECT -id FROM gone
+DELETE FROM {t} WHERE id IN (SELECT id FROM {t} ORDER BY id DESC LIMIT 2) RETURNING id
+SELECT * FROM {t} ORDER BY id
+"""  # noqa: E501
+
+
+@pytest.mark.parametrize("in_transaction", [False, True])
+def test_other_shapes(db, service, in_transaction):
+    twins = Twins(db, service, ["id"])
+    if in_transaction:
+        twins.connection.execute("BEGIN")
+    for statement in SHAPES.strip().splitlines():
+        try:
+            twins.compare(statement, None)
+        except Exception as error:
+            error.add_note(statement)
+            raise
+    twins.connection.commit()

@@ -4,6 +4,8 @@ import pytest
 from google.cloud.bigquery import SchemaField, Table
 from psycopg import errors
 
+from harness import wait_until
+
 ROWS = 300
 READS = {"bigtable": "ReadRows", "datastore": "Lookup", "bigquery": "jobs.query"}
 
@@ -140,6 +142,23 @@ def test_a_limit_reads_few_rows_but_never_too_few(db, service):
     db.execute("BEGIN; DELETE FROM ft WHERE id % 100 <> 0")
     assert len(db.rows("SELECT * FROM ft LIMIT 3")) == 3
     db.execute("ROLLBACK")
+
+
+def test_a_scan_gives_its_first_row_before_it_has_read_the_rest(db, service):
+    create_table(db, service, values="g, repeat('v', 1000)", rows=3000)
+    scan = explain(db, "SELECT * FROM (TABLE ft OFFSET 0) s LIMIT 1")
+    assert scan["Remote Rows"] == "all"
+    assert scan["Remote Bytes"] < 3000 * 1000 / 2
+
+
+def test_the_next_page_is_asked_for_while_one_is_read(db, datastore):
+    create_table(db, datastore)
+    faults = datastore.faults()
+    with db.connection.transaction():
+        db.execute("DECLARE c CURSOR FOR SELECT * FROM ft")
+        # The proxy's first batch has up to two rows, its second none, and its third some.
+        db.execute("FETCH 3 c")
+        wait_until(lambda: len(faults.calls("RunQuery")) == 4)
 
 
 def test_analyze_estimates_from_a_sample(db, service):

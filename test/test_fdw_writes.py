@@ -56,6 +56,20 @@ def test_new_keys_are_looked_up_together(db, service):
     assert len(service.rows("ft")) == 300
 
 
+def test_copy_sends_its_rows_together(db, service):
+    create_table(db, service)
+    with db.connection.transaction():
+        with db.connection.cursor().copy("COPY ft FROM STDIN") as copy:
+            copy.write("".join(f"{n}\tv\n" for n in range(400)))
+        assert db.rows("SELECT row_count FROM gcsink.outbox") == [(400,)]
+    method = {"bigtable": "MutateRows", "datastore": "Commit", "bigquery": "AppendRows"}
+    assert (
+        len([call for call in service.faults().calls(method[service.name]) if call["row_count"]])
+        < 20
+    )
+    assert len(service.rows("ft")) == 400
+
+
 def test_a_moved_row_meets_the_keys_that_triggers_write(db, bigtable):
     create_table(db, bigtable)
     db.execute(
