@@ -155,10 +155,13 @@ class Generator:
         groups = self.random.sample(list(VALUES), self.random.choice([0, 0, 1, 1, 2]))
         outputs = groups[: self.random.randint(0, 2)]
         outputs += self.random.sample(AGGREGATES, self.random.randint(0 if outputs else 1, 3))
+        positions = self.random.sample(range(len(outputs)), len(outputs))
+        order = ", ".join(f"{n + 1} {self.random.choice(['', 'DESC'])}" for n in positions)
         return (
             f"SELECT {', '.join(outputs)} FROM {{t}} t {self.where()}"
             + (f" GROUP BY {', '.join(groups)}" if groups else "")
             + self.random.choice(["", "", " HAVING count(*) > 1"])
+            + self.random.choice(["", f" ORDER BY {order}", f" ORDER BY {order} LIMIT 2"])
         )
 
     def joined(self):

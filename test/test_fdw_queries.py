@@ -7,6 +7,7 @@ from google.cloud.bigquery import SchemaField, Table
 from psycopg import errors
 
 from harness import wait_until
+from secured.front import create_mapping
 from test_fdw_scans import create_table, explain
 
 
@@ -54,6 +55,30 @@ def test_order_by_is_pushed_without_a_limit(db, bigquery, key):
     assert explain(db, "EXECUTE sorted")["Sorted"] == "locally"
     db.execute("ROLLBACK")
     assert "Sorted" not in explain(db, 'SELECT id FROM ft ORDER BY v COLLATE "und-x-icu"')
+
+
+def test_groups_are_sorted_and_limited_remotely(db, bigquery):
+    create_table(db, bigquery, values="g, 'v' || g % 3", rows=6)
+    query = "SELECT avg(id), v FROM ft GROUP BY v ORDER BY max(id) DESC LIMIT 1 OFFSET 1"
+    db.execute(f"PREPARE second AS {query}")
+    assert db.rows("EXECUTE second") == [(3.5, "v2")]
+    assert last_statement(bigquery).endswith(" ORDER BY MAX(t.`id`) DESC NULLS FIRST LIMIT 2")
+    bigquery.faults().add("fail_job", reason="resourcesExceeded", times=1)
+    assert db.rows("EXECUTE second") == [(3.5, "v2")]
+    db.execute("BEGIN; INSERT INTO ft VALUES (7, 'own')")
+    assert db.rows("EXECUTE second") == [(4.5, "v0")]
+    db.execute("ROLLBACK")
+    assert db.rows("SELECT v FROM ft GROUP BY v HAVING min(id) > 1 ORDER BY min(id) LIMIT 1") == [
+        ("v2",)
+    ]
+
+
+def test_a_join_looks_up_its_few_keys_in_a_huge_table(db, bigquery):
+    create_table(db, bigquery, "id numeric, v text")
+    bigquery.faults().add("inflate_table", rows=10**10, bytes=10**13)
+    db.execute("ANALYZE ft")
+    query = "SELECT v FROM (VALUES (3.0), (5)) k (id) JOIN ft USING (id)"
+    assert methods_of(db, bigquery, query) == ([("v3",), ("v5",)], ["jobs.query"] * 2)
 
 
 def test_a_field_of_another_type_is_sorted_locally(db, bigquery):
@@ -157,6 +182,22 @@ def test_a_statement_that_is_stopped_cancels_its_job(db, bigquery, query, unansw
             statement.result()
     wait_until(lambda: running() == [bystander.job_id])
     faults.clear()
+
+
+def test_the_cancel_carries_the_statements_token(db, bigquery, front):
+    create_table(db, bigquery, rows=1)
+    front.create_server(db, bigquery)
+    create_mapping(db, front.issuer.key())
+    db.execute("CREATE FOREIGN TABLE t (id int) SERVER s OPTIONS (table_name 'ft')")
+    faults = bigquery.faults()
+    faults.add("delay_job")
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        statement = pool.submit(db.execute, "SELECT * FROM t")
+        wait_until(lambda: faults.calls("jobs.get"))
+        db.connection.cancel_safe()
+        with pytest.raises(errors.QueryCanceled):
+            statement.result()
+    wait_until(lambda: faults.calls("jobs.cancel"))
 
 
 @pytest.mark.parametrize("key", ["id", None])

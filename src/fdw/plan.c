@@ -8,12 +8,9 @@
  */
 #include "postgres.h"
 
-#include "access/stratnum.h"
 #include "access/sysattr.h"
 #include "catalog/pg_type.h"
-#include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
-#include "optimizer/clauses.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
 #include "optimizer/pathnode.h"
@@ -27,6 +24,7 @@
 #include "compat.h"
 #include "fdw/fdw.h"
 #include "fdw/filter.h"
+#include "fdw/order.h"
 #include "fdw/summary.h"
 #include "fdw/target.h"
 
@@ -188,44 +186,6 @@ lookup_parameters(PlannerInfo *root, RelOptInfo *relation)
 	return choices;
 }
 
-/* Are the scan's rows those that the query sorts and limits, in an order that a sink can know? */
-static bool
-match_order(PlannerInfo *root, const RelOptInfo *relation, List **order)
-{
-	const Query *query = root->parse;
-	ListCell *cell;
-
-	*order = NIL;
-	if (!bms_equal(relation->relids, root->all_baserels) || query->hasAggs ||
-		query->groupClause != NIL || query->groupingSets != NIL || root->hasHavingQual ||
-		query->distinctClause != NIL || query->hasWindowFuncs || query->hasTargetSRFs)
-		return false;
-	foreach (cell, query->sortClause)
-	{
-		SortGroupClause *clause = lfirst(cell);
-		Node *expression = get_sortgroupclause_expr(clause, query->targetList);
-		Var *column = plain_column(expression, relation);
-		int strategy;
-
-		if (column == NULL || !type_has_plain_order(column->vartype, exprCollation(expression)) ||
-			(strategy = operator_strategy(clause->sortop, column->vartype)) == 0)
-			return false;
-		*order =
-			lappend(*order, list_make3_int(column->varattno, strategy == BTGreaterStrategyNumber,
-										   clause->nulls_first));
-	}
-	return true;
-}
-
-static bool
-has_plain_limit(const Query *query)
-{
-	Node *bounds = (Node *) list_make2(query->limitCount, query->limitOffset);
-
-	return query->limitCount != NULL && query->limitOption != LIMIT_OPTION_WITH_TIES &&
-		   !contain_volatile_functions(bounds) && !contain_subplans(bounds);
-}
-
 /* Where the sink can be given the limit, the few rows are better sorted by a node that knows it. */
 static bool
 should_sort(PlannerInfo *root, const RelOptInfo *relation)
@@ -233,8 +193,8 @@ should_sort(PlannerInfo *root, const RelOptInfo *relation)
 	const RelationInfo *info = relation->fdw_private;
 	List *order;
 
-	return info->sink->summarizes && match_order(root, relation, &order) &&
-		   !(has_plain_limit(root->parse) &&
+	return info->sink->summarizes && order_match(root, relation, NIL, &order) &&
+		   !(order_bounds(root->parse) != NIL &&
 			 filter_plan(root, relation, relation->baserestrictinfo).is_complete);
 }
 
@@ -316,7 +276,8 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path, 
 		 List *clauses, Plan *outer_plan)
 {
 	List *conditions = extract_actual_clauses(clauses, false);
-	List *order = NIL;
+	List *bounds = order_bounds(root->parse);
+	List *order;
 	FilterPlan filter;
 	int flags;
 
@@ -327,15 +288,10 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path, 
 	flags = locking_flags(root, relation) | (filter.is_complete ? SCAN_IS_COMPLETE : 0);
 	if (path->path.pathkeys != NIL)
 		flags |= SCAN_IS_SORTED;
-	if (match_order(root, relation, &order) && has_plain_limit(root->parse))
+	if (order_match(root, relation, NIL, &order) && bounds != NIL)
 	{
-		Node *offset = root->parse->limitOffset;
-
 		flags |= SCAN_HAS_LIMIT;
-		filter.operands = lappend(filter.operands, copyObject(root->parse->limitCount));
-		filter.operands = lappend(filter.operands,
-								  offset != NULL ? copyObject(offset)
-												 : (Node *) makeNullConst(INT8OID, -1, InvalidOid));
+		filter.operands = list_concat(filter.operands, bounds);
 	}
 	return make_foreignscan(target_list, conditions, relation->relid, filter.operands,
 							list_make5(filter.conditions, makeInteger(flags),

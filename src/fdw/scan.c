@@ -5,17 +5,15 @@
 #include "postgres.h"
 
 #include "commands/explain.h"
-#include "catalog/pg_collation.h"
 #include "common/int.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
-#include "utils/tuplesort.h"
-#include "utils/typcache.h"
 
 #include "fdw/fdw.h"
 #include "fdw/filter.h"
+#include "fdw/order.h"
 #include "fdw/reader.h"
 #include "fdw/row.h"
 #include "fdw/summary.h"
@@ -50,7 +48,7 @@ typedef struct ScanExecution
 } ScanExecution;
 
 static List *
-plan_order(const TableDesc *table, List *planned)
+plan_order(const ScanExecution *scan, List *planned)
 {
 	List *order = NIL;
 	ListCell *cell;
@@ -59,9 +57,11 @@ plan_order(const TableDesc *table, List *planned)
 	{
 		List *item = lfirst(cell);
 		Ordering *ordering = palloc(sizeof(Ordering));
+		int column = scan->summary != NULL
+						 ? summary_result_column(scan->summary, linitial_int(item))
+						 : table_column_of_number(scan->target->table, linitial_int(item));
 
-		*ordering = (Ordering){table_column_of_number(table, linitial_int(item)), lsecond_int(item),
-							   lthird_int(item)};
+		*ordering = (Ordering){column, lsecond_int(item), lthird_int(item)};
 		order = lappend(order, ordering);
 	}
 	return order;
@@ -90,8 +90,6 @@ begin_scan(ForeignScanState *node, int flags)
 		scan->bounds = ExecInitExprList(list_copy_tail(operands, count), &node->ss.ps);
 		operands = list_truncate(list_copy(operands), count);
 	}
-	if (scan->flags & (SCAN_HAS_LIMIT | SCAN_IS_SORTED))
-		scan->order = plan_order(table, list_nth(plan->fdw_private, SCAN_ORDER));
 	if (scan->flags & SCAN_IS_SORTED)
 		scan->sorted_slot = ExecInitExtraTupleSlot(
 			state, node->ss.ss_ScanTupleSlot->tts_tupleDescriptor, &TTSOpsMinimalTuple);
@@ -111,6 +109,8 @@ begin_scan(ForeignScanState *node, int flags)
 	}
 	else
 		scan->builder = row_builder_create(scan->target, scan->wanted);
+	if (scan->flags & (SCAN_HAS_LIMIT | SCAN_IS_SORTED))
+		scan->order = plan_order(scan, list_nth(plan->fdw_private, SCAN_ORDER));
 	scan->row = palloc0(sizeof(Value) * table->column_count);
 	scan->pass_context =
 		AllocSetContextCreate(CurrentMemoryContext, "gcsink scan", ALLOCSET_DEFAULT_SIZES);
@@ -180,19 +180,23 @@ begin_pass(ForeignScanState *node, ScanExecution *scan, bool account_only)
 }
 
 /* The executor calls us in a context that lasts for one row, which no plan node expects. */
-static TupleTableSlot *
-next_from_child(ForeignScanState *node, TupleTableSlot *slot)
+static bool
+read_from_child(ForeignScanState *node, TupleTableSlot *slot)
 {
 	MemoryContext previous = MemoryContextSwitchTo(node->ss.ps.state->es_query_cxt);
 	TupleTableSlot *row = ExecProcNode(outerPlanState(node));
 
 	MemoryContextSwitchTo(previous);
-	return TupIsNull(row) ? slot : ExecCopySlot(slot, row);
+	if (!TupIsNull(row))
+		ExecCopySlot(slot, row);
+	return !TupIsNull(row);
 }
 
 static bool
-read_row(ScanExecution *scan, TupleTableSlot *slot)
+read_row(ForeignScanState *node, ScanExecution *scan, TupleTableSlot *slot)
 {
+	if (scan->reader == NULL)
+		return read_from_child(node, slot);
 	if (!reader_next(scan->reader, scan->row))
 		return false;
 	if (scan->summary != NULL)
@@ -204,32 +208,6 @@ read_row(ScanExecution *scan, TupleTableSlot *slot)
 	return true;
 }
 
-/* The planner offers an order of text only if it is that of the bytes. */
-static Tuplesortstate *
-begin_sort(const ScanExecution *scan, TupleDesc type)
-{
-	int count = list_length(scan->order);
-	AttrNumber *attributes = palloc(sizeof(AttrNumber) * count);
-	Oid *operators = palloc(sizeof(Oid) * count);
-	Oid *collations = palloc(sizeof(Oid) * count);
-	bool *nulls_first = palloc(sizeof(bool) * count);
-
-	for (int i = 0; i < count; i++)
-	{
-		const Ordering *ordering = list_nth(scan->order, i);
-		const TypeCacheEntry *entry;
-
-		attributes[i] = scan->target->table->columns[ordering->column].number;
-		entry = lookup_type_cache(TupleDescAttr(type, attributes[i] - 1)->atttypid,
-								  TYPECACHE_LT_OPR | TYPECACHE_GT_OPR);
-		operators[i] = ordering->descending ? entry->gt_opr : entry->lt_opr;
-		collations[i] = C_COLLATION_OID;
-		nulls_first[i] = ordering->nulls_first;
-	}
-	return tuplesort_begin_heap(type, count, attributes, operators, collations, nulls_first,
-								work_mem, NULL, TUPLESORT_NONE);
-}
-
 static void
 read_sorted_row(ForeignScanState *node, ScanExecution *scan, TupleTableSlot *slot)
 {
@@ -237,9 +215,11 @@ read_sorted_row(ForeignScanState *node, ScanExecution *scan, TupleTableSlot *slo
 	{
 		MemoryContext previous = MemoryContextSwitchTo(scan->pass_context);
 
-		scan->sort = begin_sort(scan, slot->tts_tupleDescriptor);
+		scan->sort = order_begin_sort(
+			list_nth(castNode(ForeignScan, node->ss.ps.plan)->fdw_private, SCAN_ORDER),
+			slot->tts_tupleDescriptor);
 		MemoryContextSwitchTo(previous);
-		while (read_row(scan, slot))
+		while (read_row(node, scan, slot))
 		{
 			tuplesort_puttupleslot(scan->sort, slot);
 			ExecClearTuple(slot);
@@ -263,11 +243,11 @@ iterate_scan(ForeignScanState *node)
 		begin_pass(node, scan, false);
 	if ((scan->flags & SCAN_IS_SORTED) && !scan->account.is_sorted)
 		read_sorted_row(node, scan, slot);
-	else if (scan->reader != NULL)
-		read_row(scan, slot);
+	else
+		read_row(node, scan, slot);
 	scan->usage.requests += transport_usage.requests - before.requests;
 	scan->usage.bytes_received += transport_usage.bytes_received - before.bytes_received;
-	return scan->reader != NULL ? slot : next_from_child(node, slot);
+	return slot;
 }
 
 static void

@@ -21,6 +21,7 @@
 
 #include "fdw/fdw.h"
 #include "fdw/filter.h"
+#include "fdw/order.h"
 #include "fdw/row.h"
 #include "fdw/summary.h"
 
@@ -165,6 +166,23 @@ make_fallback(PlannerInfo *root, Path *path, List *expressions)
 	return path;
 }
 
+/* The service does not work out an average, and so cannot sort by it. */
+static bool
+match_group_order(PlannerInfo *root, const RelOptInfo *relation, List *expressions, List *outputs,
+				  List **order)
+{
+	ListCell *cell;
+
+	if (root->parse->groupClause == NIL || !order_match(root, relation, expressions, order))
+		return false;
+	foreach (cell, *order)
+	{
+		if (lthird_int(list_nth(outputs, linitial_int(lfirst(cell)) - 1)))
+			return false;
+	}
+	return true;
+}
+
 void
 summary_add_path(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input, RelOptInfo *output,
 				 void *extra)
@@ -175,7 +193,10 @@ summary_add_path(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input, 
 	List *outputs;
 	FilterPlan filter;
 	Path *fallback;
+	Path *path;
 	Cost startup;
+	List *order = NIL;
+	int flags = SCAN_IS_COMPLETE;
 
 	if (stage != UPPERREL_GROUP_AGG || input->reloptkind != RELOPT_BASEREL || info == NULL ||
 		IS_DUMMY_REL(input) || !info->sink->summarizes || !groups_by_columns(root->parse, input))
@@ -190,15 +211,25 @@ summary_add_path(PlannerInfo *root, UpperRelationKind stage, RelOptInfo *input, 
 		(fallback = make_fallback(root, linitial(output->pathlist), expressions)) == NULL)
 		return;
 
+	if (match_group_order(root, input, expressions, outputs, &order))
+	{
+		List *bounds = having == NIL ? order_bounds(root->parse) : NIL;
+
+		flags |= (order != NIL ? SCAN_IS_SORTED : 0) | (bounds != NIL ? SCAN_HAS_LIMIT : 0);
+		filter.operands = list_concat(filter.operands, bounds);
+	}
+
 	/* Sending groups is never worse than sending their rows. */
 	output->pathlist = NIL;
 	startup = input->cheapest_total_path->startup_cost;
-	add_path(output, (Path *) create_plain_foreign_upper_path(
-						 root, output, fallback->rows, startup,
-						 startup + fallback->rows * ROW_TRANSFER_COST, fallback,
-						 list_make3(list_make5(filter.conditions, makeInteger(SCAN_IS_COMPLETE),
-											   NIL, NIL, outputs),
-									filter.operands, having)));
+	path = (Path *) create_plain_foreign_upper_path(
+		root, output, fallback->rows, startup, startup + fallback->rows * ROW_TRANSFER_COST,
+		fallback,
+		list_make3(list_make5(filter.conditions, makeInteger(flags), NIL, order, outputs),
+				   filter.operands, having));
+	if (flags & SCAN_IS_SORTED)
+		path->pathkeys = root->sort_pathkeys;
+	add_path(output, path);
 }
 
 ForeignScan *
@@ -264,6 +295,16 @@ summary_begin(const Target *target, TupleDesc columns, List *outputs)
 	summary->values = palloc(sizeof(Datum) * width);
 	summary->nulls = palloc(sizeof(bool) * width);
 	return summary;
+}
+
+int
+summary_result_column(const SummaryScan *summary, int number)
+{
+	int column = 0;
+
+	for (int i = 0; i < number - 1; i++)
+		column += 1 + lthird_int(list_nth(summary->outputs, i));
+	return column;
 }
 
 /* As PostgreSQL's own averages divide. */

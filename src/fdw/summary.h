@@ -25,6 +25,9 @@ typedef struct SummaryScan
 
 extern SummaryScan *summary_begin(const Target *target, TupleDesc columns, List *outputs);
 
+/* The column of the result for the output with this number, which is no average. */
+extern int summary_result_column(const SummaryScan *summary, int number);
+
 /* Fills the slot from a row of the result. */
 extern void summary_store(SummaryScan *summary, Value *row, TupleTableSlot *slot);
 

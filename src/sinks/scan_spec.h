@@ -37,6 +37,7 @@ typedef struct Condition
 	List *parts;   /* of Condition */
 } Condition;
 
+/* With a summary, the column is one of its result. */
 typedef struct Ordering
 {
 	int column;

@@ -178,7 +178,8 @@ read_range(FieldType element, const char *text)
 		bool is_open = strcmp(bounds[i], "UNBOUNDED") == 0 || strcmp(bounds[i], "NULL") == 0;
 
 		strlcpy(bounds[i],
-				is_open ? "" : read_as_text(element, bytes_of_string(bounds[i])).bytes.data,
+				is_open ? ""
+						: bytes_copy(read_as_text(element, bytes_of_string(bounds[i])).bytes).data,
 				sizeof(bounds[i]));
 	}
 	return value_text(bytes_of_string(psprintf("[%s,%s)", bounds[0], bounds[1])));

@@ -118,10 +118,10 @@ extern void bq_append_select(StringInfo sql, const Select *select, const char **
 /* Can BigQuery tell which rows the reader will keep? */
 extern bool bq_can_limit(const Select *select, const ScanSpec *spec);
 extern bool bq_can_order(const Select *select, List *order);
-extern void bq_append_order(StringInfo sql, const Select *select, List *order);
+extern void bq_append_order(StringInfo sql, const Select *select, const ScanSpec *spec);
 
 /* NULL if BigQuery's answer could differ from PostgreSQL's. */
-extern char *bq_summary_sql(Select *select, const ScanSpec *spec);
+extern StringInfo bq_summary_sql(Select *select, const ScanSpec *spec);
 
 /* scan_plan.c */
 

@@ -162,6 +162,17 @@ begin_query(ScanPlan *plan, const ScanSpec *spec)
 	return sql;
 }
 
+static void
+end_query(ScanPlan *plan, const ScanSpec *spec, StringInfo sql, int64 limit)
+{
+	if (plan->account.is_sorted)
+		bq_append_order(sql, plan->select, spec);
+	if (limit > 0)
+		appendStringInfo(sql, " LIMIT " INT64_FORMAT, limit);
+	plan->account.is_limited = limit > 0;
+	plan->account.statement = plan->query.sql = sql->data;
+}
+
 /* Returns the same as a query, for EXPLAIN. */
 static char *
 plan_direct_read(ScanPlan *plan, Select *select, const RemoteTable *table, const ScanSpec *spec)
@@ -229,7 +240,6 @@ plan_rows(ScanPlan *plan, const RemoteTable *table, const ScanSpec *spec, bool m
 					 bq_can_order(plan->select, spec->order);
 	bool is_random = may_try && spec->sample_rows > 0 && is_base_table(table) &&
 					 bigquery->query == NULL && bigquery->restriction == NULL;
-	int64 limit = is_top ? spec->limit : spec->sample_rows;
 	StringInfo sql;
 
 	plan->names = palloc0(sizeof(char *) * destination->table->column_count);
@@ -252,14 +262,22 @@ plan_rows(ScanPlan *plan, const RemoteTable *table, const ScanSpec *spec, bool m
 	sql = begin_query(plan, spec);
 	if (is_random)
 		appendStringInfoString(sql, sample_clause(plan, table, spec->sample_rows));
-	if (plan->account.is_sorted)
-		bq_append_order(sql, plan->select, spec->order);
-	if (limit > 0)
-		appendStringInfo(sql, " LIMIT " INT64_FORMAT, limit);
-	plan->account.is_limited = is_top;
-	plan->account.statement = plan->query.sql = sql->data;
+	end_query(plan, spec, sql, is_top ? spec->limit : spec->sample_rows);
 	plan->query.is_small = plan->lookup != NULL;
 	plan->query.is_trial = sorts_all || is_random;
+}
+
+static void
+plan_summary(ScanPlan *plan, const ScanSpec *spec, bool may_try)
+{
+	StringInfo sql = bq_summary_sql(plan->select, spec);
+
+	if (sql == NULL)
+		return;
+	plan->account.is_sorted = plan->query.is_trial = may_try && spec->needs_order;
+	end_query(plan, spec, sql, plan->account.is_sorted || spec->order == NIL ? spec->limit : 0);
+	plan->destination = destination_of_result(plan->destination, spec->summary->result);
+	plan->names = plan->destination->column_names;
 }
 
 ScanPlan
@@ -276,11 +294,7 @@ bq_plan_scan(const Destination *destination, const RemoteTable *table, const Sca
 	if (spec->summary == NULL)
 		plan_rows(&plan, table, spec, may_try);
 	else
-	{
-		plan.account.statement = plan.query.sql = bq_summary_sql(select, spec);
-		plan.destination = destination_of_result(destination, spec->summary->result);
-		plan.names = plan.destination->column_names;
-	}
+		plan_summary(&plan, spec, may_try);
 	plan.account.is_filtered = select->is_filtered;
 	return plan;
 }

@@ -84,28 +84,6 @@ bq_can_limit(const Select *select, const ScanSpec *spec)
 	return bq_append_where(makeStringInfo(), &trial, spec->conditions);
 }
 
-void
-bq_append_order(StringInfo sql, const Select *select, List *order)
-{
-	ListCell *cell;
-
-	foreach (cell, order)
-	{
-		const Ordering *ordering = lfirst(cell);
-		const Field *field = select->fields[ordering->column];
-		const char *name = qualified(field->name);
-		const char *direction = psprintf("%s NULLS %s", ordering->descending ? "DESC" : "ASC",
-										 ordering->nulls_first ? "FIRST" : "LAST");
-
-		appendStringInfoString(sql, foreach_current_index(cell) == 0 ? " ORDER BY " : ", ");
-
-		/* BigQuery puts NaN below all numbers. */
-		if (field->type == FIELD_FLOAT64)
-			appendStringInfo(sql, "IS_NAN(%s) %s, ", name, direction);
-		appendStringInfo(sql, "%s %s", name, direction);
-	}
-}
-
 /* NULL if BigQuery's answer could differ. */
 static const char *
 measure_sql(const Select *select, Measure measure, int column, ValueKind result)
@@ -142,14 +120,40 @@ measure_sql(const Select *select, Measure measure, int column, ValueKind result)
 	}
 }
 
-char *
+void
+bq_append_order(StringInfo sql, const Select *select, const ScanSpec *spec)
+{
+	const Summary *summary = spec->summary;
+	const TableDesc *table = summary != NULL ? summary->result : select->destination->table;
+	ListCell *cell;
+
+	foreach (cell, spec->order)
+	{
+		const Ordering *ordering = lfirst(cell);
+		int column = ordering->column;
+		ValueKind kind = table->columns[column].type.kind;
+		const char *term = summary != NULL ? measure_sql(select, summary->measures[column],
+														 summary->columns[column], kind)
+										   : qualified(select->fields[column]->name);
+		const char *direction = psprintf("%s NULLS %s", ordering->descending ? "DESC" : "ASC",
+										 ordering->nulls_first ? "FIRST" : "LAST");
+
+		appendStringInfoString(sql, foreach_current_index(cell) == 0 ? " ORDER BY " : ", ");
+
+		/* BigQuery puts NaN below all numbers. */
+		if (value_kind_form(kind) == VALUE_REAL)
+			appendStringInfo(sql, "IS_NAN(%s) %s, ", term, direction);
+		appendStringInfo(sql, "%s %s", term, direction);
+	}
+}
+
+StringInfo
 bq_summary_sql(Select *select, const ScanSpec *spec)
 {
 	const Summary *summary = spec->summary;
-	StringInfoData sql;
+	StringInfo sql = makeStringInfo();
 	StringInfoData groups;
 
-	initStringInfo(&sql);
 	initStringInfo(&groups);
 	for (int i = 0; i < summary->result->column_count; i++)
 	{
@@ -158,13 +162,13 @@ bq_summary_sql(Select *select, const ScanSpec *spec)
 
 		if (output == NULL)
 			return NULL;
-		append_output(&sql, output, i);
+		append_output(sql, output, i);
 		if (summary->measures[i] == MEASURE_GROUP)
 			appendStringInfo(&groups, "%s%s", groups.len == 0 ? " GROUP BY " : ", ", output);
 	}
-	appendStringInfo(&sql, " FROM %s", bq_source(select->destination));
-	if (!spec->is_complete || !bq_append_where(&sql, select, spec->conditions))
+	appendStringInfo(sql, " FROM %s", bq_source(select->destination));
+	if (!spec->is_complete || !bq_append_where(sql, select, spec->conditions))
 		return NULL;
-	appendStringInfoString(&sql, groups.data);
-	return sql.data;
+	appendStringInfoString(sql, groups.data);
+	return sql;
 }
