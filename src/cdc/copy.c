@@ -239,7 +239,7 @@ copy_step(StreamTable *table)
 	/* Other writers go unattended while a snapshot is held, so they must not be in mid-request. */
 	if (stream.copying != cursor)
 	{
-		progress_record_all();
+		progress_record_news();
 		table_use_layout(table, NULL, table->state.setup.description);
 		stream.copying = cursor;
 	}
@@ -439,7 +439,7 @@ copy_attach(StreamTable *table)
 	}
 
 	/* The changes that were dropped while it waited must not come again after this. */
-	progress_record_all();
+	progress_record_news();
 	shape = shape_make(&state->setup, stream.connection, description);
 	destination = destination_open(stream.connection, shape->remote);
 	if (take_over_destination(table, shape, destination))

@@ -19,9 +19,15 @@
 #include "delivery/worker.h"
 
 #define CHECKPOINT_MS 250
-#define FLUSH_MS 50 /* how long a batch may wait to be filled while more is coming */
 #define HOUSEKEEPING_MS 1000
 #define STANDBY_POLL_MS 10
+
+/*
+ * How long a batch may wait to be filled while more is coming.  Many busy tables wait longer, or
+ * each would send a request for every few rows.
+ */
+#define FLUSH_MS 50
+#define FLUSH_MS_PER_TABLE 1
 
 /*
  * So many tables send at once, which bounds the calls that are open.  When others have waited this
@@ -56,6 +62,8 @@ static int small_advances_left = SMALL_ADVANCES;
 static XLogRecPtr wanted_lsn = InvalidXLogRecPtr; /* somebody is waiting for this */
 static uint64 checked_wakeups = 0;
 static TimestampTz last_flush = 0;
+static uint64 flush_mark = 0; /* the batches up to this one go out, full or not */
+static int busy_tables = 0;
 static TimestampTz last_housekeeping = 0;
 static bool reported_trouble = false;
 static bool has_recovered = false;
@@ -128,8 +136,9 @@ record_checkpoint(const Checkpoint *checkpoint)
 {
 	const StreamPosition *position = &checkpoint->position;
 	const CopyCursor *copy = &checkpoint->copy;
-	bool in_flight =
-		recorded_in_flight && (!all_writers_idle() || GetCurrentTimestamp() < doubt_is_over);
+	bool copy_goes_on = stream.copying != NULL && !job_stop_requested();
+	bool in_flight = recorded_in_flight &&
+					 (copy_goes_on || !all_writers_idle() || GetCurrentTimestamp() < doubt_is_over);
 
 	worker_begin();
 	catalog_query("UPDATE gcsink.subscription_progress SET needs_slot = false, end_lsn = $2,"
@@ -172,17 +181,22 @@ begin_checkpoint(TimestampTz now)
 }
 
 static bool
+has_news(void)
+{
+	return writer_mark() != recorded.mark || stream.copying != NULL ||
+		   memcmp(&stream.put.last, &recorded.position.last, sizeof(Stamp)) != 0;
+}
+
+static bool
 checkpoint_is_due(TimestampTz now)
 {
 	XLogRecPtr advance = stream.put.end_lsn - recorded.position.end_lsn;
-	bool has_news = writer_mark() != recorded.mark || stream.copying != NULL ||
-					memcmp(&stream.put.last, &recorded.position.last, sizeof(Stamp)) != 0;
 
 	if (XLogRecPtrIsInvalid(stream.put.end_lsn))
 		return false;
 	if (recorded.position.end_lsn < wanted_lsn && stream.put.end_lsn >= wanted_lsn)
 		return true;
-	if (has_news || advance >= LARGE_ADVANCE || (recorded_in_flight && now >= doubt_is_over))
+	if (has_news() || advance >= LARGE_ADVANCE || (recorded_in_flight && now >= doubt_is_over))
 		return TimestampDifferenceExceeds(recorded.begun, now, CHECKPOINT_MS);
 	return advance > 0 && small_advances_left > 0 &&
 		   TimestampDifferenceExceeds(recorded.begun, now, IDLE_CHECKPOINT_MS);
@@ -259,48 +273,66 @@ review_stage(Writer *writer)
 						is_draining || stream.put.last.position < stream.put.end_lsn);
 }
 
-/* Returns when to do so again at the latest. */
-static TimestampTz
-pump_writers(bool flush, TimestampTz now, const Trouble **trouble)
+/* Rows that merely wait for their batch to fill need no place. */
+static bool
+is_using_service(const Writer *writer)
 {
+	return writer_awaits_reply(writer) || writer_trouble(writer) != NULL ||
+		   (writer_is_staging(writer) && !writer_is_resting(writer));
+}
+
+/*
+ * Returns when to do so again at the latest.  A flush lasts until each table has had a place, and
+ * leaves out later batches, so that the tables take turns and their batches grow meanwhile.
+ */
+static TimestampTz
+pump_writers(TimestampTz now, const Trouble **trouble)
+{
+	int interval_ms = Max(FLUSH_MS, FLUSH_MS_PER_TABLE * busy_tables);
+	bool begins_flush =
+		crowded_since == 0 &&
+		(stream.wants_flush || TimestampDifferenceExceeds(last_flush, now, interval_ms));
 	TimestampTz next = DT_NOEND;
 	int places = MAX_SENDING_TABLES;
 	bool is_crowded = false;
 	ListCell *cell;
 
-	foreach (cell, stream.writing)
+	if (begins_flush)
 	{
-		StreamTable *table = lfirst(cell);
-
-		table->is_sending = table->is_sending && !writer_is_idle(table->writer);
-		places -= table->is_sending;
+		last_flush = now;
+		flush_mark = writer_mark();
 	}
 	foreach (cell, stream.writing)
+		places -= ((StreamTable *) lfirst(cell))->is_sending;
+	busy_tables = 0;
+	foreach (cell, stream.writing)
 	{
 		StreamTable *table = lfirst(cell);
+		Writer *writer = table->writer;
+		bool was_sending = table->is_sending;
 		TimestampTz wanted;
+		bool is_due;
 
-		if (writer_is_staging(table->writer))
-			review_stage(table->writer);
-		if (writer_is_resting(table->writer))
-		{
-			places += table->is_sending;
-			table->is_sending = false;
+		if (writer_is_staging(writer))
+			review_stage(writer);
+		places += was_sending;
+		table->is_sending = false;
+		if (writer_is_resting(writer))
 			continue;
-		}
-		if (!table->is_sending && places == 0)
-		{
-			is_crowded = true;
+		busy_tables++;
+		is_due = !writer_has_passed(writer, flush_mark);
+		is_crowded |= is_due && places == 0;
+		if (places == 0)
 			continue;
-		}
-		places -= !table->is_sending;
 		stream.at_hand = table;
-		wanted = writer_pump(table->writer, flush || crowded_since != 0);
+		wanted = writer_pump(writer, begins_flush || (is_due && !was_sending));
+		table->is_sending = is_using_service(writer);
+		places -= table->is_sending;
+		if (was_sending && !table->is_sending && !writer_is_resting(writer))
+			wanted = now;
 		next = Min(next, wanted);
-		table->is_sending = !writer_is_resting(table->writer);
-		places += !table->is_sending;
 		if (*trouble == NULL)
-			*trouble = writer_trouble(table->writer);
+			*trouble = writer_trouble(writer);
 	}
 	stream.at_hand = NULL;
 	crowded_since = !is_crowded ? 0 : crowded_since != 0 ? crowded_since : now;
@@ -327,7 +359,6 @@ progress_pump(void)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	TimestampTz next = TimestampTzPlusMilliseconds(now, CHECKPOINT_MS);
-	bool flush = stream.wants_flush || TimestampDifferenceExceeds(last_flush, now, FLUSH_MS);
 	StreamTable *at_hand = stream.at_hand;
 	const Trouble *trouble = NULL;
 	TimestampTz wanted;
@@ -340,10 +371,8 @@ progress_pump(void)
 	}
 	if (!all_writers_idle())
 		progress_note_in_flight();
-	if (flush)
-		last_flush = now;
 	if (standbys_have(stream.read_lsn))
-		wanted = pump_writers(flush, now, &trouble);
+		wanted = pump_writers(now, &trouble);
 	else
 		wanted = TimestampTzPlusMilliseconds(now, STANDBY_POLL_MS);
 
@@ -414,6 +443,14 @@ progress_record_all(void)
 	begin_checkpoint(GetCurrentTimestamp());
 	record_checkpoint(&pending);
 	publish_status(NULL);
+}
+
+/* The same, unless no change or row has come by since, which spares each of many tables a flush. */
+void
+progress_record_news(void)
+{
+	if (has_news())
+		progress_record_all();
 }
 
 /* For a row that is read from the table: after every change so far, and before all to come. */

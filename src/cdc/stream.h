@@ -143,6 +143,7 @@ extern void progress_report_trouble(const Trouble *trouble);
 extern TimestampTz progress_pump(void);
 extern void progress_make_room(void);
 extern void progress_record_all(void);
+extern void progress_record_news(void);
 extern Stamp progress_copy_stamp(void);
 extern void progress_note_read(void);
 extern void progress_await_standbys(void);

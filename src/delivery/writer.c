@@ -171,6 +171,12 @@ writer_is_idle(const Writer *writer)
 }
 
 bool
+writer_awaits_reply(const Writer *writer)
+{
+	return writer->in_flight > 0;
+}
+
+bool
 writer_has_passed(const Writer *writer, uint64 mark)
 {
 	if (writer->stage.held_from != 0)

@@ -86,6 +86,7 @@ extern TimestampTz writer_pump(Writer *writer, bool flush);
 extern uint64 writer_mark(void);
 extern bool writer_has_passed(const Writer *writer, uint64 mark);
 extern bool writer_is_idle(const Writer *writer);
+extern bool writer_awaits_reply(const Writer *writer);
 
 /* Has it nothing to send, though it may hold rows for a stage that is not yet due? */
 extern bool writer_is_resting(const Writer *writer);

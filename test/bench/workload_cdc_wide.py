@@ -32,13 +32,30 @@ def in_transactions(rows, body, step=ROWS_PER_TRANSACTION):
                END LOOP; END $$"""
 
 
+def measure_backlog(db, subscription, contender, rows, keys):
+    """A batch may merge the changes of one key, and a request that was retried counts twice."""
+    before = rows_received(contender.service)
+    sample = measure(db.cluster, partial(deliver, db, subscription))
+    arrived = rows_received(contender.service) - before
+    query = "SELECT rows_sent, retries FROM gcsink.subscriptions WHERE name = %s"
+    ((sent, retries),) = db.rows(query, [subscription])
+    if sent != rows or arrived < (keys or rows) or (arrived > rows and retries == 0):
+        raise AssertionError(f"{subscription}: of {rows} rows, {sent} sent and {arrived} arrived")
+    if retries > 0:
+        print(f"{subscription}: {retries} requests were retried, and {arrived:,} rows arrived")
+    return sample
+
+
 def backlog(db, run, title, workload, keys=None):
-    """With keys, the changes touch only so many, and a batch may merge those of one."""
+    """With keys, the changes touch only so many."""
     db.execute("CREATE PUBLICATION bench FOR TABLES IN SCHEMA public")
     for repeat in range(run.repeats):
         db.execute(f"SELECT pg_create_logical_replication_slot('baseline{repeat}', 'pgoutput')")
         for name, contender in KEYED.items():
             subscribe(db, f"{name} {repeat}", contender.create_server(db))
+            # So that the destinations exist by the time that it is measured.
+            deliver(db, f"{name} {repeat}")
+            db.execute("SELECT gcsink.pause_subscription(%s)", [f"{name} {repeat}"])
     db.execute("SET synchronous_commit = off")
     db.execute(workload)
     db.execute("RESET synchronous_commit")
@@ -50,13 +67,7 @@ def backlog(db, run, title, workload, keys=None):
         samples["pg_recvlogical"].append(read_slot(db, f"baseline{repeat}", run.rows, end))
         for name, contender in KEYED.items():
             subscription = f"{name} {repeat}"
-            before = rows_received(contender.service)
-            samples[name].append(measure(db.cluster, partial(deliver, db, subscription)))
-            arrived = rows_received(contender.service) - before
-            query = "SELECT rows_sent FROM gcsink.subscriptions WHERE name = %s"
-            sent = db.value(query, [subscription])
-            if sent != run.rows or not (keys or run.rows) <= arrived <= run.rows:
-                raise AssertionError(f"{name}: of {run.rows} rows, {sent} sent, {arrived} arrived")
+            samples[name].append(measure_backlog(db, subscription, contender, run.rows, keys))
             db.execute("SELECT gcsink.drop_subscription(%s)", [subscription])
     report(title, run.rows, None, samples)
 
