@@ -76,14 +76,25 @@ serve_table(const char *verb, const Route *route, json_t *body, json_t **reply)
 static int
 serve_job(const Route *route, json_t *body, json_t **reply)
 {
+	static json_t *jobs; /* by id, whether it is a load */
 	const char *id = route->id[0] ? route->id : "job";
 
+	if (jobs == NULL)
+		jobs = json_object();
 	json_unpack(body, "{s:{ss}}", "jobReference", "jobId", &id);
+	if (body == NULL && json_object_get(jobs, id) == NULL)
+		return fail(reply, 404, "notFound", "Not found: Job");
+	if (body != NULL)
+		json_object_set_new(
+			jobs, id,
+			json_boolean(json_object_get(json_object_get(body, "configuration"), "load")));
 	*reply = json_pack("{s:{ss ss ss} s:{ss} sb ss s:{s:[]} s:{s:{s:{ss ss ss}}}}", "jobReference",
 					   "projectId", route->project, "jobId", id, "location", LOCATION, "status",
 					   "state", "DONE", "jobComplete", true, "totalRows", "0", "schema", "fields",
 					   "configuration", "query", "destinationTable", "projectId", route->project,
 					   "datasetId", "_results", "tableId", "empty");
+	if (json_is_true(json_object_get(jobs, id)))
+		json_object_set_new(*reply, "configuration", json_pack("{s:{}}", "load"));
 	return 200;
 }
 

@@ -78,6 +78,10 @@ respond(Connection *connection, const Request *request)
 	}
 	else if (starts_with(text_slice(path), UPLOAD_PREFIX))
 	{
+		const char *job = memchr(head + request->head_length, '{', request->body_length);
+
+		body = json_loadb(job, head + request->head_length + request->body_length - job,
+						  JSON_DISABLE_EOF_CHECK, NULL);
 		count_lines(request);
 		status = bigquery_rest(verb, path + strlen(UPLOAD_PREFIX), body, &result);
 	}
