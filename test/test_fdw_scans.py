@@ -1,5 +1,7 @@
 """What scans of foreign tables ask of the services, and what EXPLAIN and ANALYZE say of them."""
 
+import re
+
 import pytest
 from google.cloud.bigquery import SchemaField, Table
 from psycopg import errors
@@ -167,13 +169,30 @@ def test_analyze_estimates_from_a_sample(db, service):
     db.connection.add_notice_handler(lambda notice: notices.append(notice.message_primary))
     reltuples = "SELECT reltuples FROM pg_class WHERE relname = 'ft'"
     db.execute("SET default_statistics_target = 1; ANALYZE VERBOSE ft")
-    assert any(" 300 rows in sample" in notice for notice in notices)
+    (sampled,) = re.findall(r"(\d+) rows in sample", "".join(notices))
+    # The last stretches of a Bigtable table may be too short to make up the number.
+    assert (0 if service.name == "bigtable" else 299) < int(sampled) <= 300
     assert 800 < db.value(reltuples) < 1200
     db.execute("RESET default_statistics_target; ANALYZE ft")
     assert db.value(reltuples) == 1000
     assert (
         db.value("SELECT null_frac FROM pg_stats WHERE tablename = 'ft' AND attname = 'v'") == 0.5
     )
+
+
+def test_analyze_takes_rows_from_all_over_a_bigtable_table(db, bigtable):
+    create_table(db, bigtable, values="g + 10000, repeat('v', 100)", rows=5000)
+    db.execute("SET default_statistics_target = 1; ANALYZE ft")
+    low, high = db.value(
+        """SELECT histogram_bounds::text::int[] FROM pg_stats
+           WHERE tablename = 'ft' AND attname = 'id'"""
+    )
+    assert (low, high > 12500) == (10001, True)
+    assert 4000 < db.value("SELECT reltuples FROM pg_class WHERE relname = 'ft'") < 6000
+
+    db.execute("ALTER FOREIGN TABLE ft OPTIONS (table_name 'missing')")
+    with pytest.raises(errors.FdwTableNotFound):
+        db.execute("ANALYZE ft")
 
 
 @pytest.mark.parametrize("key", ["id", None])

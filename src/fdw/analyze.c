@@ -34,7 +34,6 @@ sample_rows(Relation relation, int level, HeapTuple *rows, int wanted_rows, doub
 	int count = 0;
 	bool has_more;
 
-	*total = account.is_sampled ? reader_estimate(reader) : 0;
 	for (;;)
 	{
 		MemoryContext previous = MemoryContextSwitchTo(context);
@@ -51,8 +50,7 @@ sample_rows(Relation relation, int level, HeapTuple *rows, int wanted_rows, doub
 	}
 
 	*dead = 0;
-	if (has_more && !account.is_sampled)
-		*total = reader_estimate(reader);
+	*total = has_more || account.is_sampled ? reader_estimate(reader) : 0;
 	*total = Max(*total, count + has_more);
 	reader_end(reader);
 	MemoryContextDelete(context);

@@ -41,7 +41,8 @@ struct Reader
 	WantedKey *keys; /* sorted; NULL if all rows are wanted */
 	int key_count;
 	bool only_keys;
-	void *remote; /* NULL once it has no more to give */
+	void *remote;
+	bool remote_has_more;
 	Overlay *overlay;
 	StringInfoData key;
 };
@@ -204,7 +205,8 @@ begin_remote(Reader *reader, const ScanSpec *asked)
 	if (overlay_has_partial_rows(reader->overlay))
 		spec->conditions = NIL;
 	reader->remote = destination->sink->scan_begin(destination, spec);
-	return reader->remote != NULL;
+	reader->remote_has_more = reader->remote != NULL;
+	return reader->remote_has_more;
 }
 
 static void
@@ -263,7 +265,7 @@ next_remote(Reader *reader, Value *row)
 	Destination *destination = reader->target->destination;
 	Refusal refusal;
 
-	while (reader->remote != NULL && destination->sink->scan_next(reader->remote, row))
+	while (reader->remote_has_more && destination->sink->scan_next(reader->remote, row))
 	{
 		if (!reader->only_keys ||
 			(destination_encode_key(destination, row, &reader->key, &refusal) &&
@@ -271,7 +273,7 @@ next_remote(Reader *reader, Value *row)
 			return true;
 		CHECK_FOR_INTERRUPTS();
 	}
-	reader->remote = NULL;
+	reader->remote_has_more = false;
 	return false;
 }
 
@@ -296,7 +298,7 @@ bool
 reader_next(Reader *reader, Value *row)
 {
 	/* Appended rows replace nothing, so they can simply follow. */
-	if (reader->remote != NULL && overlay_has_rows(reader->overlay) &&
+	if (reader->remote_has_more && overlay_has_rows(reader->overlay) &&
 		target_has_key(reader->target))
 		lay_under(reader, row);
 	return next_remote(reader, row) || overlay_next(reader->overlay, row);

@@ -33,7 +33,7 @@ extern bool reader_next(Reader *reader, Value *row);
 /* Has the transaction written or removed any of the wanted rows? */
 extern bool reader_has_own_writes(const Reader *reader);
 
-/* As Sink.scan_estimate, while there are rows to come. */
+/* As Sink.scan_estimate. */
 extern double reader_estimate(Reader *reader);
 
 extern void reader_end(Reader *reader);

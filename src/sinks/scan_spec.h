@@ -71,7 +71,7 @@ typedef struct ScanAccount
 	bool is_limited;
 	bool is_filtered;
 	bool is_sorted;
-	bool is_sampled;	   /* the rows are no guide to how many there are */
+	bool is_sampled;	   /* rows were passed over; may be set as late as the scan's end */
 	const char *statement; /* UTF-8; NULL if the service has no query language */
 } ScanAccount;
 
@@ -100,7 +100,8 @@ typedef struct ScanSpec
 	List *order;	  /* of Ordering */
 	bool needs_order; /* the reader sorts all rows, unless the account says that they are sorted */
 
-	/* If positive, so many rows will do, and the more evenly spread the better. */
+	/* If positive, so many rows will do, the more evenly spread the better, and Sink.scan_estimate
+	 * may be called. */
 	int sample_rows;
 
 	const Summary *summary;

@@ -153,6 +153,16 @@ extern Bytes bigtable_projection_filter(const Bigtable *bigtable, const bool *wa
 /* setup.c */
 extern void bigtable_check_setup(Destination *destination, SetupReport *report);
 
+/* outline.c */
+typedef struct TableOutline
+{
+	uint64 bytes;
+	KeyRange *stretches; /* in order, of about equal size, and together all of the table */
+	int stretch_count;
+} TableOutline;
+
+extern TableOutline bigtable_outline(const Destination *destination);
+
 /* scan.c */
 extern void *bigtable_scan_begin(Destination *destination, const ScanSpec *spec);
 extern bool bigtable_scan_next(void *state, Value *row);

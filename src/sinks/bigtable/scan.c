@@ -29,9 +29,7 @@ enum
 	ROW_RANGE_START_KEY_CLOSED = 1,
 	ROW_RANGE_START_KEY_OPEN = 2,
 	ROW_RANGE_END_KEY_OPEN = 3,
-	ROW_RANGE_END_KEY_CLOSED = 4,
-	SAMPLE_REQUEST_APP_PROFILE_ID = 2,
-	SAMPLE_OFFSET_BYTES = 2
+	ROW_RANGE_END_KEY_CLOSED = 4
 };
 
 typedef struct AskedKey
@@ -60,6 +58,12 @@ typedef struct BigtableScan
 	/* Without keys.  The limit only ends a call, since the reader may yet want more. */
 	KeyRange range;
 	int64 limit;
+
+	/* A sample is the first rows of each stretch of the table. */
+	int sample_rows;
+	TableOutline outline;
+	int next_stretch;
+	ScanAccount *account;
 
 	int64 rows_read;
 	int64 bytes_read;
@@ -103,6 +107,22 @@ sorted_keys(Destination *destination, const ScanSpec *spec)
 	return keys;
 }
 
+/* What one stretch falls short by is shared among the rest.  False if there is none left. */
+static bool
+begin_stretch(BigtableScan *scan)
+{
+	int left = scan->outline.stretch_count - scan->next_stretch;
+
+	if (scan->limit > 0 && scan->rows_read >= scan->limit && scan->account != NULL)
+		scan->account->is_sampled = true;
+	if (left == 0)
+		return false;
+	scan->range = scan->outline.stretches[scan->next_stretch++];
+	scan->limit = scan->rows_read + Max(1, (scan->sample_rows - scan->rows_read) / left);
+	scan->finished = false;
+	return true;
+}
+
 void *
 bigtable_scan_begin(Destination *destination, const ScanSpec *spec)
 {
@@ -125,6 +145,15 @@ bigtable_scan_begin(Destination *destination, const ScanSpec *spec)
 	scan->key_count = spec->key_count;
 	if (spec->key_count > 0)
 		return scan;
+
+	if (spec->sample_rows > 0)
+	{
+		scan->sample_rows = spec->sample_rows;
+		scan->outline = bigtable_outline(destination);
+		scan->account = spec->account;
+		begin_stretch(scan);
+		return scan;
+	}
 
 	scan->range = bigtable_key_range(destination, spec->conditions);
 	scan->finished = key_range_is_empty(&scan->range);
@@ -273,8 +302,9 @@ end_call(BigtableScan *scan)
 	if (scan->key_count > 0)
 		scan->finished = scan->next_key == scan->key_count;
 	else
-		scan->finished = key_range_is_empty(&rest) ||
-						 (complete && (scan->limit == 0 || scan->rows_read < scan->limit));
+		scan->finished =
+			key_range_is_empty(&rest) || (complete && (scan->sample_rows > 0 || scan->limit == 0 ||
+													   scan->rows_read < scan->limit));
 	scan->call = NULL;
 	MemoryContextReset(scan->call_context);
 }
@@ -340,7 +370,7 @@ bigtable_next_merged(void *state, Bytes *key, int *cell_count)
 	{
 		Bytes response;
 
-		if (scan->finished)
+		if (scan->finished && (scan->sample_rows == 0 || !begin_stretch(scan)))
 			return false;
 		if (scan->call == NULL)
 			start_call(scan);
@@ -406,29 +436,6 @@ double
 bigtable_scan_estimate(void *state)
 {
 	const BigtableScan *scan = state;
-	const Destination *destination = scan->destination;
-	const Bigtable *bigtable = destination->state;
-	RpcCall *call = rpc_start(&destination->endpoint, BIGTABLE_DATA_METHOD("SampleRowKeys"),
-							  bigtable->data_routing, destination->endpoint.timeout_ms);
-	StringInfoData request;
-	uint64 table_bytes = 0;
-	Bytes response;
-	WireField field;
 
-	initStringInfo(&request);
-	wire_write_bytes(&request, REQUEST_TABLE_NAME, bytes_of_string(bigtable->table_path));
-	wire_write_bytes(&request, SAMPLE_REQUEST_APP_PROFILE_ID,
-					 bytes_of_string(bigtable->app_profile_id));
-	rpc_send(call, bytes_of_buffer(&request), true);
-	while (rpc_next(call, &response, 0))
-	{
-		while (wire_read_field(&response, &field))
-		{
-			if (field.number == SAMPLE_OFFSET_BYTES)
-				table_bytes = Max(table_bytes, field.integer);
-		}
-	}
-	if (rpc_status(call)->code != STATUS_CODE_OK)
-		status_raise(rpc_status(call), "measure Bigtable table \"%s\"", destination->address);
-	return (double) table_bytes * (double) scan->rows_read / (double) scan->bytes_read;
+	return (double) scan->outline.bytes * (double) scan->rows_read / (double) scan->bytes_read;
 }
