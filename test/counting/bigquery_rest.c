@@ -72,7 +72,7 @@ serve_table(const char *verb, const Route *route, json_t *body, json_t **reply)
 	return 200;
 }
 
-/* One reply serves as a finished job and as its empty result. */
+/* One reply serves as a finished job and as its result, whose rows are left to the Read API. */
 static int
 serve_job(const Route *route, json_t *body, json_t **reply)
 {
@@ -88,11 +88,12 @@ serve_job(const Route *route, json_t *body, json_t **reply)
 		json_object_set_new(
 			jobs, id,
 			json_boolean(json_object_get(json_object_get(body, "configuration"), "load")));
-	*reply = json_pack("{s:{ss ss ss} s:{ss} sb ss s:{s:[]} s:{s:{s:{ss ss ss}}}}", "jobReference",
+	*reply = json_pack("{s:{ss ss ss} s:{ss} sb s:{s:[]} s:{s:{s:{ss ss ss}}}}", "jobReference",
 					   "projectId", route->project, "jobId", id, "location", LOCATION, "status",
-					   "state", "DONE", "jobComplete", true, "totalRows", "0", "schema", "fields",
-					   "configuration", "query", "destinationTable", "projectId", route->project,
-					   "datasetId", "_results", "tableId", "empty");
+					   "state", "DONE", "jobComplete", true, "schema", "fields", "configuration",
+					   "query", "destinationTable", "projectId", route->project, "datasetId",
+					   "_results", "tableId", "empty");
+	json_object_set_new(*reply, "totalRows", json_sprintf("%lld", stocked_rows()));
 	if (json_is_true(json_object_get(jobs, id)))
 		json_object_set_new(*reply, "configuration", json_pack("{s:{}}", "load"));
 	return 200;
