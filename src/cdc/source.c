@@ -343,8 +343,8 @@ convert_logged(const Source *source, const TupleTableSlot *slot, const bool *log
 		if ((logged != NULL && !logged[i]) || is_unchanged_toast(slot, index))
 			row[i].form = VALUE_ABSENT;
 		else
-			row[i] =
-				datum_to_value(source->codecs[i], slot->tts_values[index], slot->tts_isnull[index]);
+			datum_into_value(source->codecs[i], slot->tts_values[index], slot->tts_isnull[index],
+							 &row[i]);
 	}
 }
 
@@ -385,8 +385,8 @@ source_convert_row(Source *source, TupleTableSlot *slot, Value *row)
 	if (!source->is_published || !passes_filter(source, FOR_COPY, slot))
 		return false;
 	for (int i = 0; i < source->table->column_count; i++)
-		row[i] = datum_to_value(source->codecs[i], slot->tts_values[source->indexes[i]],
-								slot->tts_isnull[source->indexes[i]]);
+		datum_into_value(source->codecs[i], slot->tts_values[source->indexes[i]],
+						 slot->tts_isnull[source->indexes[i]], &row[i]);
 	return true;
 }
 
