@@ -174,6 +174,8 @@ put_stocked_rows(Buffer *reply, int64_t *next, int64_t count)
 	uint8_t *digits;
 
 	put_row(&row, text_slice(key));
+	if (row.length == 0)
+		return;
 	digits = memmem(row.data, row.length, key, key_length);
 	for (; *next < count && reply->length < READ_REPLY_BYTES; ++*next)
 	{
