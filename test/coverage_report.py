@@ -6,6 +6,8 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+REQUIRED_SHARE = 0.9
+
 
 def lines_run(tree):
     """Whether each (file, line) ran. A header's line counts once, whoever included it."""
@@ -32,6 +34,8 @@ def main():
     missed = tree / "missed.txt"
     missed.write_text("".join(f"{f}:{n}\n" for (f, n), hit in sorted(ran.items()) if not hit))
     print(f"{missed} lists the lines that did not run.")
+    if sum(ran.values()) < REQUIRED_SHARE * len(ran):
+        sys.exit(f"Less than {REQUIRED_SHARE:.0%} of the lines ran.")
 
 
 if __name__ == "__main__":

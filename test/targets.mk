@@ -3,6 +3,7 @@
 define HELP
 make                builds gcsink
 make install        installs it into the PostgreSQL that PG_CONFIG names
+make uninstall      removes it from there
 make installcheck   runs the pg_regress suites against a running server
 make setup          installs all that the targets below need; each also installs its own share
 make demo           shows gcsink at work on local services, without a Google account
@@ -14,7 +15,7 @@ make test-matrix    is "make test" on PostgreSQL 15 to 18 (test-on-N), then test
 make regress-on-N   runs the pg_regress suites alone on PostgreSQL N
 make test-upgrade   takes a cluster with pending writes from 15 to 18 with pg_upgrade
 make test-monitoring runs the Prometheus exporter's queries and the alert rules
-make coverage       is "make test" with gcov, and prints the share of lines that ran
+make coverage       is "make test" with gcov, and fails if less than 90% of the lines ran
 make bench          measures throughput against a counting endpoint (BENCH_ARGS)
 make fuzz           fuzzes each parser under AddressSanitizer (FUZZ_SECONDS, FUZZ_TARGETS)
 make second-opinion checks the BigQuery sink against bqemulator, which it installs from PyPI
@@ -23,7 +24,11 @@ make deb            builds build/postgresql-N-gcsink_*.deb from what is committe
 make dist           builds build/gcsink-VERSION.zip for PGXN from what is committed
 make lint           checks the C, Python, shell and SQL
 make format         formats the C and the Python
+make clean          removes what was built
 endef
+
+# The build that the tests use; test/harness/installation.py has the others.
+VARIANT = crash-points
 
 VENV = $(shell test/setup --venv)
 RUFF = $(VENV)/bin/ruff --quiet
@@ -40,27 +45,24 @@ setup:
 # The sandbox runs test/setup and then a make of its own, which sees what has just been installed.
 # Scenarios crash their cluster and mostly wait, so the two halves get a sandbox each.
 test:
-	+@test/sandbox --variant crash-points $(MAKE) --no-print-directory regress-in-sandbox
+	+@test/sandbox --variant $(VARIANT) $(MAKE) --no-print-directory regress-in-sandbox
 	@echo "Running the pytest scenarios in two halves; each prints when it ends."
 	@$(MAKE) --no-print-directory --keep-going --output-sync -j2 pytest-half-0 pytest-half-1
 
 pytest-half-0 pytest-half-1: pytest-half-%:
-	@test/sandbox --variant crash-points python -m pytest test --half=$* $(PYTEST_ARGS)
+	@test/sandbox --variant $(VARIANT) python -m pytest test --half=$* $(PYTEST_ARGS)
 
 test-sanitized:
-	+@test/sandbox --variant sanitizers $(MAKE) --no-print-directory test-in-sandbox
+	+@$(MAKE) --no-print-directory test VARIANT=sanitizers
 
 test-asserts:
 	+@config=$$(test/setup --asserts) && PG_CONFIG=$$config $(MAKE) --no-print-directory test
 
 soak:
-	+@test/sandbox --variant crash-points python -m pytest test -m soak --timeout=7200 $(PYTEST_ARGS)
+	+@test/sandbox --variant $(VARIANT) python -m pytest test -m soak --timeout=7200 $(PYTEST_ARGS)
 
 regress-in-sandbox:
 	@$(MAKE) --no-print-directory installcheck || { cat regression.diffs; exit 1; }
-
-test-in-sandbox: regress-in-sandbox
-	python -m pytest test $(PYTEST_ARGS)
 
 installcheck: installcheck-notice
 installcheck-notice:
@@ -131,5 +133,5 @@ EXTRA_CLEAN += build
 -include test/checks.mk test/matrix/targets.mk
 
 .PHONY: regress-in-sandbox pytest-half-0 pytest-half-1
-.PHONY: always help setup test test-sanitized test-asserts soak test-in-sandbox installcheck-notice demo bench format
+.PHONY: always help setup test test-sanitized test-asserts soak installcheck-notice demo bench format
 .PHONY: lint lint-all lint-c-format lint-python lint-shell lint-sql

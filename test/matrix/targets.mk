@@ -14,8 +14,8 @@ test-on-%:
 	+@config=$$(test/setup --major $*) && PG_CONFIG=$$config $(MAKE) --no-print-directory test
 
 regress-on-%:
-	+@config=$$(test/setup --major $*) && PG_CONFIG=$$config test/sandbox --variant crash-points \
-		$(MAKE) --no-print-directory installcheck || { cat regression.diffs; exit 1; }
+	+@config=$$(test/setup --major $*) && PG_CONFIG=$$config test/sandbox --variant $(VARIANT) \
+		$(MAKE) --no-print-directory regress-in-sandbox
 
 # Both come from one source: pg_upgrade can fail from a minor release that is newer than its target.
 test-upgrade:
@@ -33,8 +33,7 @@ coverage:
 	+@counts=$$(mktemp -d /tmp/gcsink-coverage-XXXXXX) && trap 'rm -rf $$counts' EXIT && \
 	chmod 1777 $$counts && mkdir -p build/coverage && \
 	find build/coverage -name '*.gcda' -delete && \
-	{ GCOV_PREFIX=$$counts test/sandbox --variant coverage \
-		$(MAKE) --no-print-directory test-in-sandbox; status=$$?; } && \
+	{ GCOV_PREFIX=$$counts $(MAKE) --no-print-directory test VARIANT=coverage; status=$$?; } && \
 	cp -r $$counts$(CURDIR)/build/coverage/src build/coverage/ && \
 	python3 test/coverage_report.py build/coverage && exit $$status
 
