@@ -7,6 +7,7 @@
 
 #include "common/hashfn.h"
 #include "lib/stringinfo.h"
+#include "parser/scansup.h"
 
 typedef struct Bytes
 {
@@ -45,6 +46,17 @@ bytes_compare(Bytes a, Bytes b)
 	int order = a.len > 0 && b.len > 0 ? memcmp(a.data, b.data, Min(a.len, b.len)) : 0;
 
 	return order != 0 ? order : (a.len > b.len) - (a.len < b.len);
+}
+
+/* Without the white space around it. */
+static inline Bytes
+bytes_trim(Bytes text)
+{
+	while (text.len > 0 && scanner_isspace(text.data[0]))
+		text = bytes_make(text.data + 1, text.len - 1);
+	while (text.len > 0 && scanner_isspace(text.data[text.len - 1]))
+		text.len--;
+	return text;
 }
 
 /* The same in every release of PostgreSQL, whose hash partitions depend on that too. */

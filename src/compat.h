@@ -43,7 +43,7 @@
 
 #if PG_VERSION_NUM < 160000
 #define schema_aclcheck(id, role) pg_namespace_aclcheck(id, role, ACL_USAGE)
-#define object_aclcheck(catalog, id, role, mode) pg_foreign_server_aclcheck(id, role, mode)
+#define server_aclcheck(id, role) pg_foreign_server_aclcheck(id, role, ACL_USAGE)
 #define tuplesort_copy_datum(sort, datum, isnull) \
 	tuplesort_getdatum(sort, true, datum, isnull, NULL)
 #define scan_check_as_user(plan, position, estate) exec_rt_fetch(position, estate)->checkAsUser
@@ -55,6 +55,7 @@
 		->checkAsUser
 #else
 #define schema_aclcheck(id, role) object_aclcheck(NamespaceRelationId, id, role, ACL_USAGE)
+#define server_aclcheck(id, role) object_aclcheck(ForeignServerRelationId, id, role, ACL_USAGE)
 #define tuplesort_copy_datum(sort, datum, isnull) \
 	tuplesort_getdatum(sort, true, true, datum, isnull, NULL)
 #define scan_check_as_user(plan, position, estate) (plan)->checkAsUser

@@ -4,19 +4,15 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "commands/defrem.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
-#include "utils/builtins.h"
 #include "utils/guc.h"
 
 #include "delivery/catalog.h"
 #include "privileges.h"
 #include "sinks/destination.h"
-
-#define HIDDEN_ERROR "An error with SQLSTATE %s, whose text only %s may see."
 
 static ProcessUtility_hook_type next_utility_hook;
 
@@ -135,53 +131,4 @@ privileges_check_server_change(const ForeignServer *server)
 			errdetail("It, or one of its user mappings, uses the files, network or credentials "
 					  "of the database host."),
 			errhint("Ask a superuser to change them."));
-}
-
-/* A service may quote a key or a value under most codes, and so may a table's own functions. */
-static bool
-may_quote_row(int sqlstate)
-{
-	switch (ERRCODE_TO_CATEGORY(sqlstate))
-	{
-		case ERRCODE_CONNECTION_EXCEPTION:
-		case ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION:
-		case ERRCODE_INSUFFICIENT_RESOURCES:
-		case ERRCODE_OPERATOR_INTERVENTION:
-		case ERRCODE_SYSTEM_ERROR:
-		case ERRCODE_CONFIG_FILE_ERROR:
-			return false;
-		default:
-			return sqlstate != ERRCODE_INSUFFICIENT_PRIVILEGE &&
-				   sqlstate != ERRCODE_FDW_TABLE_NOT_FOUND;
-	}
-}
-
-/* After a commit the catalogs cannot be asked. */
-void
-privileges_screen_trouble(Trouble *trouble, Oid writer)
-{
-	if (trouble->since == 0 || !may_quote_row(trouble->sqlstate) || writer == GetUserId() ||
-		(IsTransactionState() && has_privs_of_role(GetUserId(), writer)))
-		return;
-	snprintf(trouble->message, sizeof(trouble->message), HIDDEN_ERROR,
-			 unpack_sql_state(trouble->sqlstate),
-			 "a superuser or the writer of all the pending rows");
-}
-
-const char *
-privileges_shown_error(const char *subscription, int sqlstate, const char *message)
-{
-	if (!may_quote_row(sqlstate) ||
-		catalog_query("SELECT FROM gcsink.subscription_settings"
-					  " WHERE name = $1 AND pg_has_role($2, owner, 'USAGE')",
-					  param_name(subscription), PARAM_OID(GetUserId()))
-				.count > 0)
-		return message;
-	return psprintf(HIDDEN_ERROR, unpack_sql_state(sqlstate), "the subscription's owner");
-}
-
-GCSINK_SQL_FUNCTION(gcsink_shown_error)
-{
-	PG_RETURN_TEXT_P(cstring_to_text(privileges_shown_error(
-		NameStr(*PG_GETARG_NAME(0)), PG_GETARG_INT32(1), text_to_cstring(PG_GETARG_TEXT_PP(2)))));
 }

@@ -4,7 +4,6 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_foreign_server.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
 #include "utils/acl.h"
@@ -18,12 +17,9 @@
 static Oid
 require_server(const char *name)
 {
-	Oid server = get_foreign_server_oid(name, false);
-	AclResult access = object_aclcheck(ForeignServerRelationId, server, GetUserId(), ACL_USAGE);
+	Oid server = server_require_usage(name, GetUserId());
 
 	sink_require(GetForeignServer(server));
-	if (access != ACLCHECK_OK)
-		aclcheck_error(access, OBJECT_FOREIGN_SERVER, name);
 	return server;
 }
 

@@ -24,11 +24,11 @@
 #include "utils/snapmgr.h"
 #include "utils/tuplesort.h"
 
+#include "cdc/await.h"
 #include "cdc/compare.h"
 #include "cdc/membership.h"
 #include "cdc/remote.h"
 #include "change/wire.h"
-#include "wait.h"
 
 typedef enum Side
 {
@@ -480,7 +480,7 @@ compare_table(const Subscription *subscription, Oid relation, Shape *shape,
 	initStringInfo(&comparison.buffer);
 
 	scan_source(&comparison, SIDE_SOURCE);
-	wait_for_table(subscription->name, relation);
+	await_table(subscription->name, relation);
 	scan_remote(&comparison, SIDE_REMOTE);
 	scan_source(&comparison, SIDE_WRITTEN_SINCE);
 	UnregisterSnapshot(comparison.snapshot);

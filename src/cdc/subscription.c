@@ -4,7 +4,6 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_foreign_server.h"
 #include "miscadmin.h"
 #include "utils/acl.h"
 #include "utils/builtins.h"
@@ -80,12 +79,8 @@ subscription_require(const char *name)
 Connection *
 subscription_connection(const Subscription *subscription)
 {
-	Oid server = get_foreign_server_oid(subscription->server, false);
-	AclResult access =
-		object_aclcheck(ForeignServerRelationId, server, subscription->owner, ACL_USAGE);
+	Oid server = server_require_usage(subscription->server, subscription->owner);
 
-	if (access != ACLCHECK_OK)
-		aclcheck_error(access, OBJECT_FOREIGN_SERVER, subscription->server);
 	return connection_lookup(server, subscription->owner);
 }
 

@@ -14,6 +14,7 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
+#include "cdc/await.h"
 #include "cdc/checks.h"
 #include "cdc/commands.h"
 #include "cdc/compare.h"
@@ -21,7 +22,6 @@
 #include "change/text.h"
 #include "delivery/catalog.h"
 #include "delivery/commit.h"
-#include "wait.h"
 
 #define SAMPLE_KEYS 5
 #define REPAIR_ROWS 1000
@@ -126,7 +126,7 @@ has_differences(const Findings *findings)
 static Rows
 delivered_table(const Subscription *subscription, Oid relation)
 {
-	wait_for_table(subscription->name, relation);
+	await_table(subscription->name, relation);
 	return catalog_query("SELECT * FROM gcsink.subscribed_tables"
 						 " WHERE subscription = $1 AND relation = $2 AND published",
 						 PARAM_INT(subscription->id), PARAM_OID(relation));
@@ -285,7 +285,7 @@ GCSINK_SQL_FUNCTION(gcsink_verify)
 		PreventCommandIfReadOnly("gcsink.verify() with repair");
 	InitMaterializedSRF(fcinfo, 0);
 
-	wait_for_table(subscription->name, only);
+	await_table(subscription->name, only);
 	tables = catalog_query("SELECT relation::oid FROM gcsink.subscribed_tables"
 						   " WHERE subscription = $1 AND published AND $2 IN (0, relation)"
 						   " ORDER BY default_name",

@@ -20,7 +20,6 @@
 #include "delivery/commit.h"
 #include "delivery/jobs.h"
 #include "delivery/locks.h"
-#include "privileges.h"
 #include "sinks/options.h"
 #include "transport/backoff.h"
 
@@ -425,10 +424,10 @@ GCSINK_SQL_FUNCTION(gcsink_job_status)
 		LWLockAcquire(job_table->lock, LW_SHARED);
 		job = job_table->jobs[i];
 		LWLockRelease(job_table->lock);
-		error = job.kind == JOB_SUBSCRIPTION
-					? privileges_shown_error(NameStr(job.name), job.trouble.sqlstate,
-											 job.trouble.message)
-					: job.trouble.message;
+		error =
+			job.kind == JOB_SUBSCRIPTION
+				? trouble_shown_error(NameStr(job.name), job.trouble.sqlstate, job.trouble.message)
+				: job.trouble.message;
 		if (job.kind != JOB_FREE && job.kind != JOB_SCOUT && job.database == MyDatabaseId)
 			tuplestore_putvalues(result->setResult, result->setDesc,
 								 (Datum[]){BoolGetDatum(job.kind == JOB_SUBSCRIPTION),

@@ -4,12 +4,19 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "mb/pg_wchar.h"
+#include "miscadmin.h"
+#include "utils/acl.h"
+#include "utils/builtins.h"
 #include "utils/timestamp.h"
 
+#include "compat.h"
+#include "delivery/catalog.h"
 #include "delivery/trouble.h"
 
 #define PERSISTENT_AFTER_MS 1000
+#define HIDDEN_ERROR "An error with SQLSTATE %s, whose text only %s may see."
 
 /* Allocates nothing, since callers hold a lock or are handling an error. */
 bool
@@ -64,4 +71,53 @@ trouble_needs_help(const Trouble *trouble)
 			return trouble->sqlstate != ERRCODE_OBJECT_IN_USE &&
 				   trouble->sqlstate != ERRCODE_FDW_ERROR;
 	}
+}
+
+/* A service may quote a key or a value under most codes, and so may a table's own functions. */
+static bool
+may_quote_row(int sqlstate)
+{
+	switch (ERRCODE_TO_CATEGORY(sqlstate))
+	{
+		case ERRCODE_CONNECTION_EXCEPTION:
+		case ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION:
+		case ERRCODE_INSUFFICIENT_RESOURCES:
+		case ERRCODE_OPERATOR_INTERVENTION:
+		case ERRCODE_SYSTEM_ERROR:
+		case ERRCODE_CONFIG_FILE_ERROR:
+			return false;
+		default:
+			return sqlstate != ERRCODE_INSUFFICIENT_PRIVILEGE &&
+				   sqlstate != ERRCODE_FDW_TABLE_NOT_FOUND;
+	}
+}
+
+/* After a commit the catalogs cannot be asked. */
+void
+trouble_screen(Trouble *trouble, Oid writer)
+{
+	if (trouble->since == 0 || !may_quote_row(trouble->sqlstate) || writer == GetUserId() ||
+		(IsTransactionState() && has_privs_of_role(GetUserId(), writer)))
+		return;
+	snprintf(trouble->message, sizeof(trouble->message), HIDDEN_ERROR,
+			 unpack_sql_state(trouble->sqlstate),
+			 "a superuser or the writer of all the pending rows");
+}
+
+const char *
+trouble_shown_error(const char *subscription, int sqlstate, const char *message)
+{
+	if (!may_quote_row(sqlstate) ||
+		catalog_query("SELECT FROM gcsink.subscription_settings"
+					  " WHERE name = $1 AND pg_has_role($2, owner, 'USAGE')",
+					  param_name(subscription), PARAM_OID(GetUserId()))
+				.count > 0)
+		return message;
+	return psprintf(HIDDEN_ERROR, unpack_sql_state(sqlstate), "the subscription's owner");
+}
+
+GCSINK_SQL_FUNCTION(gcsink_shown_error)
+{
+	PG_RETURN_TEXT_P(cstring_to_text(trouble_shown_error(
+		NameStr(*PG_GETARG_NAME(0)), PG_GETARG_INT32(1), text_to_cstring(PG_GETARG_TEXT_PP(2)))));
 }

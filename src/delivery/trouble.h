@@ -29,4 +29,10 @@ extern bool trouble_persists(const Trouble *trouble);
 /* Is it of a kind that goes on until somebody changes something? */
 extern bool trouble_needs_help(const Trouble *trouble);
 
+/* A subscription's error as the user may see it: without its text, if that may quote a row. */
+extern const char *trouble_shown_error(const char *subscription, int sqlstate, const char *message);
+
+/* The same for writes that are all one role's or, with InvalidOid, several roles'. */
+extern void trouble_screen(Trouble *trouble, Oid writer);
+
 #endif

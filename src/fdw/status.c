@@ -19,7 +19,6 @@
 #include "delivery/jobs.h"
 #include "fdw/outbox.h"
 #include "fdw/status.h"
-#include "privileges.h"
 
 /* Only destinations with pending writes have an entry.  Any beyond these show no status. */
 #define MAX_BUSY_DESTINATIONS 1024
@@ -92,7 +91,7 @@ status_inspect(const char *server, int64 destination, DestinationStatus *status)
 	LWLockRelease(job_table->lock);
 
 	if (entry != NULL)
-		privileges_screen_trouble(&status->trouble, status->role);
+		trouble_screen(&status->trouble, status->role);
 	if (status->trouble.since == 0 && job_inspect(JOB_OUTBOX, server, &job))
 		status->trouble = job.trouble;
 }

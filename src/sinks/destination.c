@@ -4,13 +4,26 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_foreign_server.h"
 #include "catalog/pg_user_mapping.h"
 #include "miscadmin.h"
+#include "utils/acl.h"
 #include "utils/builtins.h"
 #include "utils/syscache.h"
 
 #include "sinks/destination.h"
 #include "transport/token.h"
+
+Oid
+server_require_usage(const char *name, Oid role)
+{
+	Oid server = get_foreign_server_oid(name, false);
+	AclResult access = server_aclcheck(server, role);
+
+	if (access != ACLCHECK_OK)
+		aclcheck_error(access, OBJECT_FOREIGN_SERVER, name);
+	return server;
+}
 
 static const Credentials *
 lookup_credentials(Connection *connection, Oid role)

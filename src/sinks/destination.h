@@ -16,6 +16,9 @@ extern const Sink *sink_of_server(const ForeignServer *server);
 /* The same, but raises. */
 extern const Sink *sink_require(const ForeignServer *server);
 
+/* Raises unless the server exists and the role has USAGE on it. */
+extern Oid server_require_usage(const char *name, Oid role);
+
 /* A foreign server as one role may use it. */
 typedef struct Connection
 {

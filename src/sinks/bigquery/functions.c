@@ -5,10 +5,8 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "catalog/pg_foreign_server.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
-#include "utils/acl.h"
 #include "utils/builtins.h"
 
 #include "change/text.h"
@@ -29,14 +27,11 @@ text_argument(FunctionCallInfo fcinfo, int number)
 static Destination *
 open_server(const char *name, const char *option, const char *value)
 {
-	Oid server = get_foreign_server_oid(name, false);
-	AclResult access = object_aclcheck(ForeignServerRelationId, server, GetUserId(), ACL_USAGE);
+	Oid server = server_require_usage(name, GetUserId());
 	TableDesc *table = palloc(sizeof(TableDesc));
 	List *options = list_make1(option_make(option, value));
 	Connection *connection;
 
-	if (access != ACLCHECK_OK)
-		aclcheck_error(access, OBJECT_FOREIGN_SERVER, name);
 	if (sink_of_server(GetForeignServer(server)) != &bigquery_sink)
 		ereport(
 			ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),

@@ -7,8 +7,6 @@
  */
 #include "postgres.h"
 
-#include "parser/scansup.h"
-
 #include "sinks/datastore/path.h"
 #include "transport/status.h"
 
@@ -20,16 +18,6 @@ static bool
 contains(Bytes text, char c)
 {
 	return text.len > 0 && memchr(text.data, c, text.len) != NULL;
-}
-
-Bytes
-key_text_trim(Bytes text)
-{
-	while (text.len > 0 && scanner_isspace(text.data[0]))
-		wire_read_raw(&text, 1);
-	while (text.len > 0 && scanner_isspace(text.data[text.len - 1]))
-		text.len--;
-	return text;
 }
 
 bool
@@ -60,7 +48,7 @@ take_piece(Bytes *rest)
 	Bytes piece = wire_read_raw(rest, comma != NULL ? (size_t) (comma - rest->data) : rest->len);
 
 	wire_read_raw(rest, comma != NULL ? 1 : 0);
-	return key_text_trim(piece);
+	return bytes_trim(piece);
 }
 
 const char *
@@ -68,15 +56,15 @@ key_literal_parse(Bytes text, StringInfo path)
 {
 	const char *problem = NULL;
 
-	text = key_text_trim(text);
+	text = bytes_trim(text);
 	if (text.len < strlen(KEYWORD) || pg_strncasecmp(text.data, KEYWORD, strlen(KEYWORD)) != 0)
 		return SHAPE_RULE;
 	wire_read_raw(&text, strlen(KEYWORD));
-	text = key_text_trim(text);
+	text = bytes_trim(text);
 	if (!unwrap(&text, '(', ')'))
 		return SHAPE_RULE;
 
-	text = key_text_trim(text);
+	text = bytes_trim(text);
 	for (int depth = 0; problem == NULL && (depth == 0 || text.len > 0); depth++)
 	{
 		PathElement element = {take_piece(&text)};

@@ -51,7 +51,7 @@ parse_ancestor_columns(const char *value, List **kinds)
 	for (const char *rest = value; *rest != '\0';)
 	{
 		size_t length = strcspn(rest, ":,");
-		Bytes kind = key_text_trim(bytes_of_string(server_to_utf8(pnstrdup(rest, length))));
+		Bytes kind = bytes_trim(bytes_of_string(server_to_utf8(pnstrdup(rest, length))));
 		const char *column = rest + length + 1;
 		bool is_quoted = false;
 		List *names;

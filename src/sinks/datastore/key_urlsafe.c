@@ -113,7 +113,7 @@ accept_token(Parser *parser, const char *token)
 {
 	size_t length = strlen(token);
 
-	parser->rest = key_text_trim(parser->rest);
+	parser->rest = bytes_trim(parser->rest);
 	if (parser->rest.len < length || memcmp(parser->rest.data, token, length) != 0)
 		return false;
 	take(parser, length);
@@ -167,7 +167,7 @@ accept_id(Parser *parser, int64 *id)
 	if (!accept_token(parser, "id"))
 		return false;
 	require(parser, *id == 0 && accept_token(parser, ":"));
-	parser->rest = key_text_trim(parser->rest);
+	parser->rest = bytes_trim(parser->rest);
 	while (length < parser->rest.len &&
 		   (parser->rest.data[length] == '-' || isdigit((uint8) parser->rest.data[length])))
 		length++;
@@ -305,7 +305,7 @@ parse_app_engine_form(Parser *parser)
 const char *
 key_urlsafe_parse(Bytes text, Partition *partition, StringInfo path)
 {
-	Parser parser = {.rest = key_text_trim(text), .partition = partition, .path = path};
+	Parser parser = {.rest = bytes_trim(text), .partition = partition, .path = path};
 
 	*partition = (Partition){0};
 	if (text.len > 0 && memchr(text.data, '%', text.len) != NULL)

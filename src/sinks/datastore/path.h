@@ -65,9 +65,6 @@ extern const char *key_literal_parse(Bytes text, StringInfo path);
 extern bool key_literal_print(Bytes path, StringInfo out);
 extern char *key_literal_for_message(Bytes path);
 
-/* Without the spaces around it. */
-extern Bytes key_text_trim(Bytes text);
-
 /* A signed decimal number of 64 bits, and nothing else. */
 extern bool key_text_to_id(Bytes text, int64 *id);
 

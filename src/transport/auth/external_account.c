@@ -4,8 +4,6 @@
  */
 #include "postgres.h"
 
-#include "parser/scansup.h"
-
 #include "transport/auth/fetch.h"
 #include "transport/file.h"
 
@@ -125,13 +123,8 @@ read_account(const CredentialsFile *file)
 static const char *
 trimmed(Bytes text)
 {
-	size_t start = 0;
-
-	while (text.len > 0 && scanner_isspace(text.data[text.len - 1]))
-		text.len--;
-	while (start < text.len && scanner_isspace(text.data[start]))
-		start++;
-	return start < text.len ? pnstrdup(text.data + start, text.len - start) : NULL;
+	text = bytes_trim(text);
+	return text.len > 0 ? pnstrdup(text.data, text.len) : NULL;
 }
 
 /* Providers replace their tokens as they expire, so this is done at every renewal. */
