@@ -1,18 +1,19 @@
 """Runs the SQL of README.md and docs/, each page in a database of its own.
 
-A page can count on the objects in PRELUDE. A block that cannot run here has the line
-"<!-- not run: reason -->" before it.
+A page can count on the objects in PRELUDE. A block that needs more has the line
+"<!-- run apart: reason -->" before it, and a test of its own.
 """
 
 import re
 
 import pytest
 
-from harness import CHECKOUT
+from harness import CHECKOUT, wait_until
 from harness.database import Database
 from harness.services import BigQuery, Bigtable, Datastore, unique_name
+from mirror import assert_mirrored
 
-BLOCK = re.compile(r"^( *<!-- not run: [^\n]+ -->\n+)?( *)```sql\n(.*?)^\2```", re.M | re.S)
+BLOCK = re.compile(r"^( *<!-- run apart: [^\n]+ -->\n+)?( *)```sql\n(.*?)^\2```", re.M | re.S)
 
 # Whatever could leave the page's database, where REDIRECT is in force.
 ESCAPES = re.compile(
@@ -116,7 +117,7 @@ def page_db(manual_cluster):
 @pytest.mark.parametrize("page", SCRIPTS)
 def test_the_sql_of_a_page_runs(page, page_db):
     script = SCRIPTS[page]
-    assert not ESCAPES.search(script), "mark that block as not run"
+    assert not ESCAPES.search(script), "run that block apart"
     for dataset in {"shop", *re.findall(r"""dataset"?:? ['"](\w+)""", script)}:
         BigQuery(page_db.project, dataset).create_dataset()
 
@@ -124,6 +125,30 @@ def test_the_sql_of_a_page_runs(page, page_db):
     if "'shop_bq'" in script and not re.search(r"create_subscription\(\s*'shop_bq'", script):
         prelude += SUBSCRIPTION
     page_db.psql(f"SET statement_timeout = '2min';\n{prelude}\n{script}")
+
+
+def test_a_relay_delivers_its_share_of_a_source_without_gcsink(db, new_cluster, bigquery, request):
+    page = (CHECKOUT / "docs/relays.md").read_text()
+    on_source, on_relay = (block[3] for block in BLOCK.finditer(page))
+    managed = new_cluster(fsync="off", shared_preload_libraries="")
+    source = Database.create(managed, "shop", extension=False)
+    for table in ("customers", "products", "orders"):
+        for side in (source, db):
+            side.execute(f"CREATE TABLE {table} (id int PRIMARY KEY)")
+        source.execute(f"INSERT INTO {table} VALUES (1), (2)")
+    source.execute("CREATE ROLE relay LOGIN REPLICATION IN ROLE pg_read_all_data")
+    source.psql(on_source)
+
+    db.create_server(bigquery, "bq")
+    assert "host=source " in on_relay
+    request.addfinalizer(lambda: db.execute("DROP SUBSCRIPTION IF EXISTS source"))
+    db.psql(on_relay.replace("host=source ", f"host={managed.folder} port={managed.port} "))
+    source.execute("INSERT INTO orders VALUES (3), (4); DELETE FROM orders WHERE id = 2")
+
+    wait_until(lambda: db.rows("TABLE orders") == [(4,)] and db.rows("TABLE customers"))
+    assert db.value("SELECT gcsink.wait_for_delivery('shop_bq', '2 min')")
+    assert assert_mirrored(db, bigquery, "orders") == 1
+    assert assert_mirrored(db, bigquery, "customers") == 2
 
 
 def test_servers_and_mappings_are_redirected(page_db):

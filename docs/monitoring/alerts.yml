@@ -31,7 +31,13 @@ groups:
         expr: gcsink_destination_pending_rows > 0 and changes(gcsink_destination_rows_sent_total[10m]) == 0
         for: 10m
         labels: {severity: warning}
-        annotations: {runbook: Delivery is slow}
+        annotations: {runbook: Nothing is being sent}
+
+      - alert: GcsinkNoSender
+        expr: gcsink_subscription_unattended == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations: {runbook: Nothing is being sent}
 
       - alert: GcsinkBacklogNearLimit
         expr: gcsink_destination_pending_bytes / gcsink_destination_max_backlog_bytes > 0.5

@@ -6,6 +6,7 @@ gcsink_subscription:
     SELECT current_database() AS datname, name::text AS subscription,
       (state = 'retrying')::integer AS retrying, (state = 'failed')::integer AS failed,
       (state = 'paused')::integer AS paused, (state = 'lost')::integer AS lost,
+      (pid IS NULL AND state IN ('copying', 'streaming'))::integer AS unattended,
       lag_bytes, lag_seconds, wal_retained_bytes, rows_copied, rows_estimated,
       rows_sent AS rows_sent_total, retries AS retries_total, rejected AS rejected_rows
     FROM gcsink.subscriptions WHERE NOT pg_is_in_recovery()
@@ -16,6 +17,7 @@ gcsink_subscription:
     - failed: {usage: GAUGE, description: 1 while delivery of a table or of all has stopped}
     - paused: {usage: GAUGE, description: 1 while the subscription is paused}
     - lost: {usage: GAUGE, description: 1 while the subscription has no usable slot}
+    - unattended: {usage: GAUGE, description: 1 while it should have a sender and has none}
     - lag_bytes: {usage: GAUGE, description: WAL written since the last delivered position}
     - lag_seconds: {usage: GAUGE, description: Age of the oldest change that is not yet delivered}
     - wal_retained_bytes: {usage: GAUGE, description: WAL that the slot keeps on disk}

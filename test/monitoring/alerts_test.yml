@@ -65,7 +65,18 @@ tests:
         eval_time: 40m
         exp_alerts:
           - exp_labels: {severity: warning, destination: x}
-            exp_annotations: {runbook: Delivery is slow}
+            exp_annotations: {runbook: Nothing is being sent}
+
+  - interval: 1m
+    input_series:
+      - {series: 'gcsink_subscription_unattended{subscription="x"}', values: 1 0 1x30}
+    alert_rule_test:
+      - {alertname: GcsinkNoSender, eval_time: 6m}
+      - alertname: GcsinkNoSender
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, subscription: x}
+            exp_annotations: {runbook: Nothing is being sent}
 
   - interval: 1m
     input_series:

@@ -95,6 +95,20 @@ def test_metrics_follow_an_outage(db, datastore, scrape):
     assert subscription.status("rows_sent") == 3
 
 
+def test_a_subscription_without_a_sender_shows(db, datastore, scrape, request):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    Subscription(db, datastore, "TABLE t").wait()
+    assert wait_until(scrape)["subscription_unattended"] == 0
+
+    def restart(libraries):
+        db.cluster.configure(shared_preload_libraries=libraries)
+        db.cluster.restart()
+
+    request.addfinalizer(lambda: restart("gcsink"))
+    restart("")
+    assert scrape()["subscription_unattended"] == 1
+
+
 def test_alert_rules():
     cases = Path(__file__).with_name("alerts_test.yml")
     subprocess.run(["promtool", "test", "rules", cases], check=True)
