@@ -308,14 +308,11 @@ read_value(Bytes message, const ValueType *type, Value *value)
 	}
 }
 
-static void
+static pg_attribute_always_inline void
 read_row(Bytes *body, uint32 number, const TableDesc *table, Value *row)
 {
-	Bytes rest = *body;
-
 	for (int i = 0; i < table->column_count; i++)
-		read_value(expect_field(&rest, number).bytes, &table->columns[i].type, &row[i]);
-	*body = rest;
+		read_value(expect_field(body, number).bytes, &table->columns[i].type, &row[i]);
 }
 
 bool
