@@ -38,13 +38,17 @@ def test_partitioning_and_clustering(db, bq):
     }
     assert remote(bq).clustering_fields == ["d", "id"]
     assert remote(bq, "u").time_partitioning.to_api_repr() == {"type": "DAY"}
+    for unit in ("month", "year"):
+        create_table(db, columns, unit, partition_by="d", partition_type=unit)
+        db.execute(f'INSERT INTO "{unit}" VALUES (1)')
+        assert remote(bq, unit).time_partitioning.type_ == unit.upper()
 
     for options, words in [
         ({"partition_by": "id"}, "date or timestamp"),
         ({"partition_by": "d", "partition_type": "hour"}, "Hourly"),
         ({"partition_type": "year"}, 'needs option "partition_by"'),
         ({"cluster_by": "f"}, "FLOAT64"),
-        ({"cluster_by": "a, b, c, d, e"}, "at most four"),
+        ({"cluster_by": "a, b, c, d, e"}, "at most 4"),
         ({"ignore_unknown_columns": "on", "add_columns": "on"}, "together"),
         ({"merge_interval": -1, "merge_threshold": -1}, "together"),
         ({"stream_type": "pending", "write_mode": "upsert"}, "together"),
@@ -154,8 +158,10 @@ def test_only_a_committed_null_relaxes_a_column(db, bq, control, way):
     deliver(db)
     assert set(modes(bq).values()) == {"REQUIRED"}
 
+    lag = control.add("lag_column", times=2)
     db.execute("INSERT INTO t VALUES (3, 3, NULL)")
     deliver(db)
+    assert way not in ("append", "upsert") or control.fired(lag) == 2
     assert modes(bq) == {"id": "REQUIRED", "a": "REQUIRED", "b": "NULLABLE"}
     assert sorted(tuple(row.values()) for row in bq.rows("t")) == [(1, 1, 1), (3, 3, None)]
 

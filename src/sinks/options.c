@@ -25,15 +25,6 @@
 static void check_project(const char *name, const char *value);
 static void check_credentials_json(const char *name, const char *value);
 
-static const char *const on_unrepresentable_choices[] = {"error", "clamp", "null", NULL};
-static const char *const on_error_choices[] = {"error", "reject", NULL};
-static const char *const if_not_empty_choices[] = {"error", "append", "truncate", NULL};
-static const char *const on_truncate_choices[] = {"apply", "ignore", NULL};
-static const char *const on_delete_choices[] = {"apply", "mark", "ignore", NULL};
-static const char *const on_drop_column_choices[] = {"keep", "drop", NULL};
-static const char *const on_detach_choices[] = {"keep", "delete", NULL};
-static const char *const on_late_error_choices[] = {"reject", "stop", NULL};
-
 static const OptionSpec shared_options[] = {
 	{"project_id", SCOPE_SERVER, OPTION_WORD, .check = check_project},
 	{"endpoint", SCOPE_SERVER, OPTION_WORD, .privileged = true, .connection = true,
@@ -55,18 +46,17 @@ static const OptionSpec shared_options[] = {
 	{"key_columns", SCOPE_TABLES, OPTION_COLUMN_LIST},
 	{"create_table", SCOPE_TABLES, OPTION_BOOL},
 	{"batch_size", SCOPE_TABLES, OPTION_INTEGER, 1, 1000000},
-	{"on_unrepresentable", SCOPE_TABLES | SCOPE_COLUMN, OPTION_CHOICE,
-	 .choices = on_unrepresentable_choices},
-	{"on_error", SCOPE_SERVER | SCOPE_FOREIGN_TABLE, OPTION_CHOICE, .choices = on_error_choices},
+	{"on_unrepresentable", SCOPE_TABLES | SCOPE_COLUMN, CHOICES("error", "clamp", "null")},
+	{"on_error", SCOPE_SERVER | SCOPE_FOREIGN_TABLE, CHOICES("error", "reject")},
 	{"updatable", SCOPE_SERVER | SCOPE_FOREIGN_TABLE, OPTION_BOOL},
 	{"truncatable", SCOPE_SERVER | SCOPE_FOREIGN_TABLE, OPTION_BOOL},
 
-	{"if_not_empty", SCOPE_SUBSCRIPTION, OPTION_CHOICE, .choices = if_not_empty_choices},
-	{"on_truncate", SCOPE_SUBSCRIPTION, OPTION_CHOICE, .choices = on_truncate_choices},
-	{"on_delete", SCOPE_SUBSCRIPTION, OPTION_CHOICE, .choices = on_delete_choices},
-	{"on_drop_column", SCOPE_SUBSCRIPTION, OPTION_CHOICE, .choices = on_drop_column_choices},
-	{"on_detach", SCOPE_SUBSCRIPTION, OPTION_CHOICE, .choices = on_detach_choices},
-	{"on_error", SCOPE_SUBSCRIPTION, OPTION_CHOICE, .choices = on_late_error_choices},
+	{"if_not_empty", SCOPE_SUBSCRIPTION, CHOICES("error", "append", "truncate")},
+	{"on_truncate", SCOPE_SUBSCRIPTION, CHOICES("apply", "ignore")},
+	{"on_delete", SCOPE_SUBSCRIPTION, CHOICES("apply", "mark", "ignore")},
+	{"on_drop_column", SCOPE_SUBSCRIPTION, CHOICES("keep", "drop")},
+	{"on_detach", SCOPE_SUBSCRIPTION, CHOICES("keep", "delete")},
+	{"on_error", SCOPE_SUBSCRIPTION, CHOICES("reject", "stop")},
 	{"include_tables", SCOPE_SUBSCRIPTION, OPTION_WORD},
 	{"exclude_tables", SCOPE_SUBSCRIPTION, OPTION_WORD},
 	{"exclude_columns", SCOPE_SUBSCRIPTION, OPTION_COLUMN_LIST},
@@ -238,6 +228,16 @@ parse_number(const char *name, const char *value, int flags, int minimum, int ma
 	option_invalid(name, value, psprintf("Give an integer from %d to %d.", minimum, maximum));
 }
 
+static int
+parse_seconds(const char *name, const char *value)
+{
+	int seconds;
+
+	if (!parse_int(value, &seconds, GUC_UNIT_S, NULL) || seconds < 1)
+		option_invalid(name, value, "Give a time from 1s to 24855d, with a unit such as h or d.");
+	return seconds;
+}
+
 static bool
 parse_boolean(const char *name, const char *value)
 {
@@ -319,11 +319,19 @@ check_value(const OptionSpec *spec, const char *value)
 			parse_number(spec->name, value, spec->type == OPTION_DURATION ? GUC_UNIT_MS : 0,
 						 spec->minimum, spec->maximum);
 			break;
+		case OPTION_SECONDS:
+			parse_seconds(spec->name, value);
+			break;
 		case OPTION_CHOICE:
 			check_choice(spec, value);
 			break;
 		case OPTION_COLUMN_LIST:
-			parse_name_list(spec->name, value);
+			if (list_length(parse_name_list(spec->name, value)) > spec->maximum &&
+				spec->maximum > 0)
+				option_invalid(spec->name, value,
+							   spec->maximum == 1
+								   ? "Give the name of one column."
+								   : psprintf("Give at most %d columns.", spec->maximum));
 			break;
 	}
 	if (spec->check != NULL)
@@ -547,6 +555,14 @@ option_duration_ms(List *options, const char *name, int fallback)
 	const char *value = option_text(options, name, NULL);
 
 	return value != NULL ? parse_number(name, value, GUC_UNIT_MS, -1, PG_INT32_MAX) : fallback;
+}
+
+int
+option_seconds(List *options, const char *name)
+{
+	const char *value = option_text(options, name, NULL);
+
+	return value != NULL ? parse_seconds(name, value) : 0;
 }
 
 bool

@@ -31,7 +31,8 @@ typedef enum OptionType
 	OPTION_WORD, /* an id or address: not empty; surrounding spaces are dropped */
 	OPTION_BOOL,
 	OPTION_INTEGER,
-	OPTION_DURATION,
+	OPTION_DURATION, /* in milliseconds, which end at 24 days */
+	OPTION_SECONDS,
 	OPTION_CHOICE,
 	OPTION_COLUMN_LIST
 } OptionType;
@@ -41,8 +42,8 @@ typedef struct OptionSpec
 	const char *name; /* NULL ends an array of these */
 	int scopes;
 	OptionType type;
-	int minimum; /* OPTION_INTEGER, and OPTION_DURATION in milliseconds */
-	int maximum;
+	int minimum;				/* OPTION_INTEGER, and OPTION_DURATION in milliseconds */
+	int maximum;				/* also OPTION_COLUMN_LIST, unless it is 0 */
 	const char *const *choices; /* OPTION_CHOICE; NULL ends them */
 	bool may_be_empty;			/* OPTION_TEXT and OPTION_WORD */
 
@@ -66,6 +67,13 @@ typedef struct OptionSpec
 	/* A further check of the value, which calls option_invalid() to refuse it. */
 	void (*check)(const char *name, const char *value);
 } OptionSpec;
+
+/* In an OptionSpec, in place of the type. */
+#define CHOICES(...) \
+	OPTION_CHOICE, .choices = (const char *const[]) \
+	{ \
+		__VA_ARGS__, NULL \
+	}
 
 struct Sink;
 
@@ -108,6 +116,7 @@ extern const char *option_text(List *options, const char *name, const char *fall
 extern bool option_bool(List *options, const char *name, bool fallback);
 extern int option_integer(List *options, const char *name, int fallback);
 extern int option_duration_ms(List *options, const char *name, int fallback);
+extern int option_seconds(List *options, const char *name); /* 0 if it is not set */
 
 /* Was the option given as this choice? */
 extern bool option_is(List *options, const char *name, const char *choice);

@@ -16,8 +16,6 @@
 #include "transport/usage.h"
 #include "transport/wait.h"
 
-#define RETRY_INFO_TYPE "type.googleapis.com/google.rpc.RetryInfo"
-
 /* Routing, token and quota project. */
 #define OWN_HEADERS 3
 
@@ -166,27 +164,32 @@ rpc_send(RpcCall *call, Bytes message, bool last)
 	rpc_send_joined(call, message, bytes_of_string(""), last);
 }
 
-static int
-retry_delay_ms(Bytes details)
+void *
+rpc_find_detail(Bytes details, const ProtobufCMessageDescriptor *type)
 {
 	Google__Rpc__Status *status = try_unpack(&google__rpc__status__descriptor, details);
 
 	for (size_t i = 0; status != NULL && i < status->n_details; i++)
 	{
-		Google__Protobuf__Any *detail = status->details[i];
-		Google__Rpc__RetryInfo *info;
-		double delay;
+		const Google__Protobuf__Any *detail = status->details[i];
 
-		if (strcmp(detail->type_url, RETRY_INFO_TYPE) != 0)
-			continue;
-		info = try_unpack(&google__rpc__retry_info__descriptor,
-						  bytes_make(detail->value.data, detail->value.len));
-		if (info == NULL || info->retry_delay == NULL)
-			continue;
-		delay = (double) info->retry_delay->seconds * 1000 + info->retry_delay->nanos / 1e6;
-		return (int) Max(1, Min(delay, STATUS_MAX_RETRY_DELAY_MS));
+		if (strcmp(detail->type_url, psprintf("type.googleapis.com/%s", type->name)) == 0)
+			return try_unpack(type, bytes_make(detail->value.data, detail->value.len));
 	}
-	return 0;
+	return NULL;
+}
+
+int
+rpc_retry_delay_ms(Bytes details)
+{
+	const Google__Rpc__RetryInfo *info =
+		rpc_find_detail(details, &google__rpc__retry_info__descriptor);
+	double delay;
+
+	if (info == NULL || info->retry_delay == NULL)
+		return 0;
+	delay = (double) info->retry_delay->seconds * 1000 + info->retry_delay->nanos / 1e6;
+	return (int) Max(1, Min(delay, STATUS_MAX_RETRY_DELAY_MS));
 }
 
 static void
@@ -211,7 +214,7 @@ read_status(RpcCall *call)
 	if (result.code == STATUS_CODE_RESOURCE_EXHAUSTED &&
 		strstr(status->message, "Received message larger than max") != NULL)
 		status->code = STATUS_CODE_OUT_OF_RANGE;
-	status->retry_delay_ms = retry_delay_ms(result.details);
+	status->retry_delay_ms = rpc_retry_delay_ms(result.details);
 }
 
 static void

@@ -80,6 +80,10 @@ extern void *rpc_call(const Endpoint *endpoint, const char *method, const char *
 					  const ProtobufCMessage *request, const ProtobufCMessageDescriptor *reply,
 					  Status *status);
 
+/* Of Status.details: the first of that type, or NULL; and the pause that they ask for, or 0. */
+extern void *rpc_find_detail(Bytes details, const ProtobufCMessageDescriptor *type);
+extern int rpc_retry_delay_ms(Bytes details);
+
 /* protobuf-c in the current memory context.  Unpacking raises if the bytes are malformed. */
 extern Bytes rpc_pack(const ProtobufCMessage *message);
 extern void *rpc_unpack(const ProtobufCMessageDescriptor *descriptor, Bytes bytes);

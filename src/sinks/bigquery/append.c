@@ -136,6 +136,21 @@ judge_failure(Destination *destination, AppendConnection *connection, const Stat
 															   : REQUEST_STALE;
 }
 
+/* The encoder lets no NULL into a REQUIRED column, so the service knows another schema than we. */
+static bool
+says_column_is_required(const AppendRowsResponse *reply)
+{
+	for (size_t i = 0; i < reply->n_row_errors; i++)
+	{
+		const char *message = reply->row_errors[i]->message;
+
+		if (strstr(message, "Field value of ") != NULL &&
+			strstr(message, " cannot be empty") != NULL)
+			return true;
+	}
+	return false;
+}
+
 /* False if the reply names no row of the request. */
 static bool
 mark_refused_rows(Request *request, const AppendRowsResponse *reply)
@@ -180,11 +195,11 @@ read_reply(Destination *destination, AppendConnection *connection, Request *requ
 	}
 
 	status->address = destination->endpoint.address;
-	status->retry_delay_ms = bq_retry_delay_ms(status);
+	status->retry_delay_ms = rpc_retry_delay_ms(status->details);
 	if (connection->has_offsets && status->code == STATUS_CODE_ALREADY_EXISTS)
 		request->outcome = REQUEST_OFFSET_TAKEN;
 	else if (status->code == STATUS_CODE_INVALID_ARGUMENT && !status_is_transient(status) &&
-			 mark_refused_rows(request, reply))
+			 !says_column_is_required(reply) && mark_refused_rows(request, reply))
 		request->outcome = REQUEST_REFUSED;
 	else
 		request->outcome = judge_failure(destination, connection, status);

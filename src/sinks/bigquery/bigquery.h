@@ -92,7 +92,6 @@ extern void bq_set_method(Destination *destination, Method method);
 extern const OptionSpec bq_options[];
 extern void bq_check_options(List *options);
 extern char *bq_base_url(const char *name, const char *value, const char *scheme);
-extern int bq_option_seconds(List *options, const char *name);
 
 /* create.c */
 extern Field bq_written_columns(const Destination *destination);
@@ -110,7 +109,6 @@ extern char *bq_tables_url(const char *project, const char *dataset);
 extern TableName bq_own_name(const Destination *destination);
 extern const char *bq_table_location(const RemoteTable *table);
 extern json_t *bq_new_table(TableName name, const char *label, json_t *fields);
-extern Method bq_method_for(const Destination *destination, const RemoteTable *table);
 extern bool bq_fetch_named(const Destination *destination, TableName name, RemoteTable *table);
 extern bool bq_fetch_table(const Destination *destination, RemoteTable *table);
 extern bool bq_lists_name(const json_t *names, const char *name);
@@ -142,7 +140,6 @@ extern bool bq_poll(Destination *destination, Request *request);
 /* stream.c */
 extern char *bq_routing(const char *parameter, const char *value);
 extern int bq_storage_error(const Status *status);
-extern int bq_retry_delay_ms(const Status *status);
 extern char *bq_create_stream_on(Destination *destination, const char *table_path, bool pending);
 extern bool bq_try_commit(Destination *destination, const char *stream, Status *status);
 extern char *bq_stream_create(Destination *destination, bool pending);

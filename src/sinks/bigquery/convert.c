@@ -8,9 +8,7 @@
 
 #include "sinks/bigquery/bigquery.h"
 #include "sinks/bigquery/decimal.h"
-
-/* The largest BIGNUMERIC, without its point. */
-#define UNSCALED_BYTES 32
+#include "sinks/unscaled.h"
 
 /* Steps over the separator and so many digits.  -1 if they are not there. */
 static int
@@ -97,7 +95,6 @@ bq_split_range(FieldType element, Bytes range, Value *bounds, Refusal *refusal)
 		bq_type_name(element));
 }
 
-/* The integer is big-endian two's complement in the fewest bytes, as Java's BigInteger gives it. */
 bool
 bq_split_decimal(Bytes text, Value *parts, Refusal *refusal)
 {
@@ -105,29 +102,15 @@ bq_split_decimal(Bytes text, Value *parts, Refusal *refusal)
 								 .integer_digits = BIGNUMERIC_INTEGER_DIGITS,
 								 .scale = BIGNUMERIC_SCALE};
 	const char *point = memchr(text.data, '.', text.len);
-	uint8 *integer = palloc0(UNSCALED_BYTES);
-	int sign = text.data[0] == '-' ? -1 : 1;
-	int first = 0;
+	StringInfoData integer;
 
 	if (!bq_decimal_check(&limits, bq_decimal_trim(text), refusal))
 		return false;
 	if (point != NULL)
 		text.len = Min(text.len, (size_t) (point - text.data) + 1 + BIGNUMERIC_SCALE);
-	for (size_t i = 0; i < text.len; i++)
-	{
-		int carry = sign * (text.data[i] - '0');
-
-		for (int j = UNSCALED_BYTES - 1; j >= 0 && isdigit((unsigned char) text.data[i]); j--)
-		{
-			carry += integer[j] * 10;
-			integer[j] = (uint8) carry;
-			carry = (carry - integer[j]) / 256;
-		}
-	}
-	while (first < UNSCALED_BYTES - 1 &&
-		   integer[first] == (IS_HIGHBIT_SET(integer[first + 1]) ? 0xFF : 0))
-		first++;
+	initStringInfo(&integer);
+	decimal_append_unscaled(&integer, text, text.data[0] == '-');
 	parts[0] = value_integer(point != NULL ? text.data + text.len - point - 1 : 0);
-	parts[1] = value_bytes(bytes_make((char *) integer + first, UNSCALED_BYTES - first));
+	parts[1] = value_bytes(bytes_of_buffer(&integer));
 	return true;
 }

@@ -82,7 +82,7 @@ declare_partitioning(const Destination *destination, json_t *resource)
 {
 	List *by = option_column_list(destination->options, "partition_by");
 	const char *unit = option_text(destination->options, "partition_type", "day");
-	int expiration = bq_option_seconds(destination->options, "partition_expiration");
+	int expiration = option_seconds(destination->options, "partition_expiration");
 	const char *field;
 
 	if (by == NIL &&

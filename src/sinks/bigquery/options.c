@@ -4,8 +4,6 @@
  */
 #include "postgres.h"
 
-#include "utils/guc.h"
-
 #include "sinks/bigquery/bigquery.h"
 
 #define MAX_DATASET_LENGTH 1024
@@ -82,47 +80,6 @@ check_folder(const char *name, const char *value)
 					   "Give a path of up to 800 bytes, with no star, line break or double slash.");
 }
 
-/* OPTION_DURATION counts milliseconds, and so ends at 24 days. */
-static int
-parse_seconds(const char *name, const char *value)
-{
-	int seconds;
-
-	if (!parse_int(value, &seconds, GUC_UNIT_S, NULL) || seconds < 1)
-		option_invalid(name, value, "Give a time of 1s or more, with a unit such as min, h or d.");
-	return seconds;
-}
-
-static void
-check_seconds(const char *name, const char *value)
-{
-	parse_seconds(name, value);
-}
-
-/* 0 if the option is not set. */
-int
-bq_option_seconds(List *options, const char *name)
-{
-	const char *value = option_text(options, name, NULL);
-
-	return value != NULL ? parse_seconds(name, value) : 0;
-}
-
-static void
-check_clustering(const char *name, const char *value)
-{
-	if (list_length(option_column_list(list_make1(option_make(name, value)), name)) >
-		BQ_MAX_CLUSTERING_COLUMNS)
-		option_invalid(name, value, "Give at most four columns.");
-}
-
-static void
-check_one_column(const char *name, const char *value)
-{
-	if (list_length(option_column_list(list_make1(option_make(name, value)), name)) > 1)
-		option_invalid(name, value, "Give one column, ingestion_time or commit_time.");
-}
-
 static void
 check_remote_type(const char *name, const char *value)
 {
@@ -132,11 +89,6 @@ check_remote_type(const char *name, const char *value)
 			"Give a BigQuery type, such as INT64, STRING(20), NUMERIC(9, 2), GEOGRAPHY or RANGE<DATE>.");
 }
 
-#define CHOICES(...) \
-	OPTION_CHOICE, .choices = (const char *const[]) \
-	{ \
-		__VA_ARGS__, NULL \
-	}
 #define ADDRESS(checker) OPTION_WORD, .privileged = true, .connection = true, .check = (checker)
 
 const OptionSpec bq_options[] = {
@@ -157,11 +109,11 @@ const OptionSpec bq_options[] = {
 	{"gcs_folder", SCOPE_TABLES, OPTION_WORD, .check = check_folder},
 	{"create_bucket", SCOPE_TABLES, OPTION_BOOL},
 
-	{"partition_by", SCOPE_TABLES, OPTION_COLUMN_LIST, .check = check_one_column},
+	{"partition_by", SCOPE_TABLES, OPTION_COLUMN_LIST, .maximum = 1},
 	{"partition_type", SCOPE_TABLES, CHOICES("day", "hour", "month", "year")},
-	{"partition_expiration", SCOPE_TABLES, OPTION_WORD, .check = check_seconds},
-	{"cluster_by", SCOPE_TABLES, OPTION_COLUMN_LIST, .check = check_clustering},
-	{"max_staleness", SCOPE_TABLES, OPTION_WORD, .check = check_seconds},
+	{"partition_expiration", SCOPE_TABLES, OPTION_SECONDS},
+	{"cluster_by", SCOPE_TABLES, OPTION_COLUMN_LIST, .maximum = BQ_MAX_CLUSTERING_COLUMNS},
+	{"max_staleness", SCOPE_TABLES, OPTION_SECONDS},
 	{"add_columns", SCOPE_TABLES, OPTION_BOOL},
 	{"relax_columns", SCOPE_TABLES, OPTION_BOOL},
 	{"all_nullable", SCOPE_TABLES, OPTION_BOOL},

@@ -98,7 +98,7 @@ bq_set_method(Destination *destination, Method method)
 	destination->may_repeat_rows = appends && option_is(options, "stream_type", "default");
 	if (destination->may_repeat_rows)
 		destination->guarantee = GUARANTEE_AT_LEAST_ONCE;
-	else if (method == METHOD_UPSERT && bq_option_seconds(options, "max_staleness") > 0)
+	else if (method == METHOD_UPSERT && option_seconds(options, "max_staleness") > 0)
 		destination->guarantee = "exactly once, but reads may be stale";
 	else
 		destination->guarantee = GUARANTEE_EXACTLY_ONCE;

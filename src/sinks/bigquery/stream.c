@@ -25,42 +25,13 @@ bq_routing(const char *parameter, const char *value)
 	return psprintf("%s=%s", parameter, url_escape(value));
 }
 
-/* NULL if the status has no detail of that type. */
-static void *
-find_detail(const Status *status, const ProtobufCMessageDescriptor *type)
-{
-	Google__Rpc__Status *details = rpc_unpack(&google__rpc__status__descriptor, status->details);
-
-	for (size_t i = 0; i < details->n_details; i++)
-	{
-		const Google__Protobuf__Any *detail = details->details[i];
-
-		if (strcmp(detail->type_url, psprintf("type.googleapis.com/%s", type->name)) == 0)
-			return rpc_unpack(type, bytes_make(detail->value.data, detail->value.len));
-	}
-	return NULL;
-}
-
 /* The code of the StorageError among the details, or 0. */
 int
 bq_storage_error(const Status *status)
 {
-	const StorageError *error = find_detail(status, storage_descriptor(storage_error));
+	const StorageError *error = rpc_find_detail(status->details, storage_descriptor(storage_error));
 
 	return error != NULL ? (int) error->code : 0;
-}
-
-/* For an error inside a reply.  The transport does this for the status of a call. */
-int
-bq_retry_delay_ms(const Status *status)
-{
-	const Google__Rpc__RetryInfo *info = find_detail(status, &google__rpc__retry_info__descriptor);
-	double delay;
-
-	if (info == NULL || info->retry_delay == NULL)
-		return 0;
-	delay = (double) info->retry_delay->seconds * 1000 + info->retry_delay->nanos / 1e6;
-	return (int) Max(1, Min(delay, STATUS_MAX_RETRY_DELAY_MS));
 }
 
 /* The Write API gives either code for a missing table, and for one that it has yet to learn of. */

@@ -211,8 +211,8 @@ create_table(const Destination *destination, Status *status)
 
 /* CDC ingestion would bar the DML of the table's owner, so only an option can choose it for theirs.
  */
-Method
-bq_method_for(const Destination *destination, const RemoteTable *table)
+static Method
+method_for(const Destination *destination, const RemoteTable *table)
 {
 	const BigQuery *bigquery = destination->state;
 
@@ -227,7 +227,7 @@ static void
 check_mode(const Destination *destination, const RemoteTable *table)
 {
 	const char *type = json_member_text(table->resource, "type");
-	const char *mode = bq_method_label(bq_method_for(destination, table));
+	const char *mode = bq_method_label(method_for(destination, table));
 
 	if (type != NULL && strcmp(type, "TABLE") != 0)
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
@@ -283,7 +283,7 @@ check_key(const Destination *destination, const RemoteTable *table)
 					errdetail("Keys that differ in PostgreSQL could be one row in BigQuery."),
 					errhint("Write to a table whose key has no collation."));
 	}
-	if (!key_is_primary(destination, table) && bq_method_for(destination, table) == METHOD_UPSERT)
+	if (!key_is_primary(destination, table) && method_for(destination, table) == METHOD_UPSERT)
 		ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
 				errmsg("key of table \"%s\" is not the primary key of BigQuery table \"%s\"",
 					   local->name, destination->address),
@@ -317,7 +317,7 @@ bq_erased_field(const Destination *destination, const RemoteTable *table)
 	const Field *natural = &((const BigQuery *) destination->state)->written;
 	const char *name = NULL;
 
-	if (bq_method_for(destination, table) != METHOD_MERGE)
+	if (method_for(destination, table) != METHOD_MERGE)
 		return undeclared_field(&table->columns, natural);
 	for (int i = 0; name == NULL && i < natural->field_count; i++)
 	{
@@ -369,7 +369,7 @@ relaxes_undeclared(const Destination *destination, const RemoteTable *table)
 {
 	return option_bool(destination->options, "relax_columns",
 					   !destination->for_statement || table->mode != NULL ||
-						   bq_method_for(destination, table) != METHOD_MERGE);
+						   method_for(destination, table) != METHOD_MERGE);
 }
 
 /* Makes top-level fields NULLABLE where rows have no value for them.  Returns how many. */
@@ -452,10 +452,10 @@ widen(const Destination *destination, RemoteTable *table, bool may_add, Status *
 static void
 follow_staleness(const Destination *destination, const RemoteTable *table)
 {
-	int seconds = bq_option_seconds(destination->options, "max_staleness");
+	int seconds = option_seconds(destination->options, "max_staleness");
 	Status status;
 
-	if (seconds == 0 || bq_method_for(destination, table) != METHOD_UPSERT ||
+	if (seconds == 0 || method_for(destination, table) != METHOD_UPSERT ||
 		(seconds == table->staleness && destination->sender_name == NULL))
 		return;
 	if (seconds != table->staleness &&
@@ -487,7 +487,7 @@ try_to_prepare(const Destination *destination, bool may_create, bool last, Remot
 	bool exists = bq_fetch_table(destination, table);
 	Status status;
 
-	if ((exists ? bq_method_for(destination, table) : bigquery->method) == METHOD_UPSERT &&
+	if ((exists ? method_for(destination, table) : bigquery->method) == METHOD_UPSERT &&
 		option_is(destination->options, "stream_type", "pending"))
 		options_conflict(
 			lcons(option_make("write_mode", "upsert"), list_copy(destination->options)),
@@ -558,7 +558,7 @@ make_facts(const Destination *destination, const RemoteTable *table)
 		if (bq_find_field(&bigquery->written, table->columns.fields[i].name) != NULL)
 			json_array_append(json_object_get(facts, "fields"), json_array_get(fields, i));
 	}
-	if (bq_method_for(destination, table) == METHOD_MERGE)
+	if (method_for(destination, table) == METHOD_MERGE)
 		bq_require(json_object_set_new(facts, "merge", json_true()));
 	if (table->primary_key != NULL && !key_is_primary(destination, table))
 		bq_require(json_object_set_new(facts, "primary_key", json_deep_copy(table->primary_key)));

@@ -4,8 +4,6 @@
  */
 #include "postgres.h"
 
-#include "utils/guc.h"
-
 #include "sinks/bigtable/bigtable.h"
 #include "transport/http.h"
 
@@ -56,35 +54,6 @@ check_delimiter(const char *name, const char *value)
 					   "A delimiter cannot start with a backslash, which is the escape character.");
 }
 
-/* OPTION_DURATION counts milliseconds, and so ends at 24 days. */
-static int
-parse_age(const char *name, const char *value)
-{
-	int seconds;
-
-	if (!parse_int(value, &seconds, GUC_UNIT_S, NULL) || seconds < 1)
-		option_invalid(name, value, "Give a time from 1s to 24855d, with a unit such as h or d.");
-	return seconds;
-}
-
-static void
-check_age(const char *name, const char *value)
-{
-	parse_age(name, value);
-}
-
-static void
-check_one_column(const char *name, const char *value)
-{
-	if (list_length(option_column_list(list_make1(option_make(name, value)), name)) > 1)
-		option_invalid(name, value, "Give the name of one column.");
-}
-
-static const char *const rowkey_formats[] = {"text", "fixed", "ordered", NULL};
-static const char *const storages[] = {"binary", "text", NULL};
-static const char *const version_units[] = {"us", "ms", NULL};
-static const char *const unmapped_choices[] = {"keep", "delete", NULL};
-
 static const OptionSpec bigtable_options[] = {
 	{"instance_id", SCOPE_SERVER, OPTION_WORD, .check = check_id},
 	{"app_profile_id", SCOPE_SERVER, OPTION_WORD, .connection = true, .check = check_id},
@@ -92,19 +61,17 @@ static const OptionSpec bigtable_options[] = {
 	 .check = option_check_address},
 	{"column_family", SCOPE_TABLES | SCOPE_COLUMN, OPTION_WORD, .check = check_family},
 	{"rowkey_delimiter", SCOPE_TABLES, OPTION_TEXT, .may_be_empty = true, .check = check_delimiter},
-	{"rowkey_format", SCOPE_TABLES, OPTION_CHOICE, .choices = rowkey_formats},
+	{"rowkey_format", SCOPE_TABLES, CHOICES("text", "fixed", "ordered")},
 	{"width", SCOPE_COLUMN, OPTION_INTEGER, 1, MAX_KEY_BYTES},
 	{"layout", SCOPE_TABLES, OPTION_CHOICE, .choices = bigtable_layouts},
-	{"storage", SCOPE_TABLES | SCOPE_COLUMN, OPTION_CHOICE, .choices = storages,
-	 .gives_form = true},
+	{"storage", SCOPE_TABLES | SCOPE_COLUMN, CHOICES("binary", "text"), .gives_form = true},
 	{"null_mode", SCOPE_TABLES, OPTION_CHOICE, .choices = bigtable_null_modes},
-	{"unmapped_columns", SCOPE_TABLES, OPTION_CHOICE, .choices = unmapped_choices},
+	{"unmapped_columns", SCOPE_TABLES, CHOICES("keep", "delete")},
 	{"time_basis", SCOPE_TABLES, OPTION_CHOICE, .choices = bigtable_time_bases},
-	{"version_column", SCOPE_TABLES, OPTION_COLUMN_LIST, .check = check_one_column},
-	{"version_unit", SCOPE_TABLES, OPTION_CHOICE, .choices = version_units,
-	 .needs = "version_column"},
+	{"version_column", SCOPE_TABLES, OPTION_COLUMN_LIST, .maximum = 1},
+	{"version_unit", SCOPE_TABLES, CHOICES("us", "ms"), .needs = "version_column"},
 	{"max_versions", SCOPE_TABLES, OPTION_INTEGER, 1, PG_INT32_MAX},
-	{"max_age", SCOPE_TABLES, OPTION_WORD, .check = check_age},
+	{"max_age", SCOPE_TABLES, OPTION_SECONDS},
 	{NULL},
 };
 
@@ -215,7 +182,6 @@ bigtable_open(Destination *destination)
 {
 	Bigtable *bigtable = palloc0(sizeof(Bigtable));
 	List *options = destination->options;
-	const char *max_age = option_text(options, "max_age", NULL);
 
 	destination->state = bigtable;
 	locate_table(destination, bigtable);
@@ -223,7 +189,7 @@ bigtable_open(Destination *destination)
 	bigtable_choose_layout(destination, bigtable);
 	locate_columns(destination, bigtable);
 	bigtable->max_versions = option_integer(options, "max_versions", 1);
-	bigtable->max_age_seconds = max_age != NULL ? parse_age("max_age", max_age) : 0;
+	bigtable->max_age_seconds = option_seconds(options, "max_age");
 
 	destination->mode = WRITE_UNFENCED;
 	destination->batch_rows =

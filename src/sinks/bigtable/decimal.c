@@ -7,6 +7,7 @@
 #include <openssl/bn.h>
 
 #include "sinks/bigtable/coding.h"
+#include "sinks/unscaled.h"
 
 /* Enough for the 147,455 digits of the largest numeric. */
 #define MAX_UNSCALED_BYTES 61440
@@ -171,34 +172,16 @@ invert(char *bytes, size_t length)
 		bytes[i] = (char) ~bytes[i];
 }
 
-static void
-require_memory(bool succeeded)
-{
-	if (!succeeded)
-		ereport(ERROR, errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"));
-}
-
-/* In two's complement, -n is n - 1 with its bits inverted. */
 bool
 decimal_append_scaled(StringInfo out, Bytes text)
 {
 	Decimal number = parse_decimal(text);
-	bool is_negative = number.sort == SORT_NEGATIVE;
-	BIGNUM *unscaled = NULL;
-	int length = 0;
-	char *to;
 
 	if (number.digits == NULL)
 		return false;
 	append_big_endian(out, number.scale, sizeof(int32));
-	to = wire_reserve(out, number.count + 1);
-	if (BN_dec2bn(&unscaled, number.digits) && BN_sub_word(unscaled, is_negative))
-		length = BN_bn2binpad(unscaled, (uint8 *) to, BN_num_bits(unscaled) / BITS_PER_BYTE + 1);
-	BN_free(unscaled);
-	require_memory(length > 0);
-	if (is_negative)
-		invert(to, length);
-	out->len += length;
+	decimal_append_unscaled(out, bytes_make(number.digits, number.count),
+							number.sort == SORT_NEGATIVE);
 	return true;
 }
 
@@ -222,7 +205,8 @@ decimal_read_scaled(Bytes bytes, Value *value)
 	if (unscaled != NULL && BN_add_word(unscaled, number.has_minus))
 		digits = BN_bn2dec(unscaled);
 	BN_free(unscaled);
-	require_memory(digits != NULL);
+	if (digits == NULL)
+		ereport(ERROR, errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"));
 	number.count = (int) strlcpy(number.digits, digits, 3 * bytes.len + 1);
 	OPENSSL_free(digits);
 	*value = value_of(&number);

@@ -165,8 +165,6 @@ extern bool datastore_encode_key(Destination *destination, const Value *row, Str
 								 Refusal *refusal);
 extern bool datastore_encode_level(const KeyLevel *level, const Value *row, StringInfo out,
 								   Refusal *refusal);
-extern bool datastore_encode_parent(const Datastore *store, const Value *row, StringInfo out,
-									Refusal *refusal);
 extern bool datastore_check_path(const Datastore *store, Bytes path, int column, Refusal *refusal);
 extern void datastore_write_key(StringInfo out, uint32 number, Bytes partition, Bytes path);
 extern bool datastore_settle_key(Destination *destination, Value *row, bool is_insert);

@@ -65,8 +65,8 @@ datastore_encode_level(const KeyLevel *level, const Value *row, StringInfo out, 
 	return true;
 }
 
-bool
-datastore_encode_parent(const Datastore *store, const Value *row, StringInfo out, Refusal *refusal)
+static bool
+encode_parent(const Datastore *store, const Value *row, StringInfo out, Refusal *refusal)
 {
 	wire_write_raw(out, store->ancestor);
 	for (const KeyLevel *level = store->levels; level < datastore_own_level(store); level++)
@@ -134,7 +134,7 @@ datastore_encode_key(Destination *destination, const Value *row, StringInfo out,
 		return datastore_encode_level(store->levels, row, out, refusal);
 	if (store->key_type >= KEY_TYPE_LITERAL
 			? !parse_key_text(store, row, out, refusal)
-			: !datastore_encode_parent(store, row, out, refusal) ||
+			: !encode_parent(store, row, out, refusal) ||
 				  !datastore_encode_level(datastore_own_level(store), row, out, refusal))
 		return false;
 	return datastore_check_path(store, bytes_make(out->data + start, out->len - start), -1,
@@ -177,7 +177,7 @@ datastore_settle_key(Destination *destination, Value *row, bool is_insert)
 	if (destination_encode_key(destination, row, &path, &refusal))
 	{
 		resetStringInfo(&path);
-		datastore_encode_parent(store, row, &path, &refusal);
+		encode_parent(store, row, &path, &refusal);
 		*settled = value_integer(datastore_allocate_id(destination, bytes_of_buffer(&path)));
 		return true;
 	}

@@ -50,23 +50,18 @@ check_key_kind(const char *name, const char *value)
 		option_invalid(name, value, "Give up to 1500 bytes, without two underscores at both ends.");
 }
 
-static const char *const index_strategies[] = {"all", "none", "custom", NULL};
-static const char *const null_modes[] = {"delete", "skip", NULL};
-static const char *const unmapped_choices[] = {"keep", "delete", NULL};
-static const char *const remote_types[] = {"key", "geo_point", "string", "entity", NULL};
-
 static const OptionSpec options[] = {
 	{"database_id", SCOPE_SERVER, OPTION_WORD, .may_be_empty = true, .check = check_database_id},
 	{"namespace", SCOPE_TABLES, OPTION_WORD, .may_be_empty = true, .check = check_namespace},
-	{"index_strategy", SCOPE_TABLES, OPTION_CHOICE, .choices = index_strategies},
+	{"index_strategy", SCOPE_TABLES, CHOICES("all", "none", "custom")},
 	{"indexed_columns", SCOPE_TABLES, OPTION_COLUMN_LIST},
 	{"key_type", SCOPE_TABLES, OPTION_CHOICE, .choices = datastore_key_types},
 	{"ancestor", SCOPE_TABLES, OPTION_WORD, .may_be_empty = true},
 	{"ancestor_columns", SCOPE_TABLES, OPTION_WORD, .may_be_empty = true},
 	{"use_transactions", SCOPE_TABLES, OPTION_BOOL},
-	{"null_mode", SCOPE_TABLES, OPTION_CHOICE, .choices = null_modes},
-	{"unmapped_columns", SCOPE_TABLES, OPTION_CHOICE, .choices = unmapped_choices},
-	{"remote_type", SCOPE_COLUMN, OPTION_CHOICE, .choices = remote_types},
+	{"null_mode", SCOPE_TABLES, CHOICES("delete", "skip")},
+	{"unmapped_columns", SCOPE_TABLES, CHOICES("keep", "delete")},
+	{"remote_type", SCOPE_COLUMN, CHOICES("key", "geo_point", "string", "entity")},
 	{"key_kind", SCOPE_COLUMN, OPTION_WORD, .check = check_key_kind},
 	{NULL},
 };

@@ -1,0 +1,14 @@
+/*
+ * unscaled.h
+ *	  The integer that Java's BigDecimal keeps beside its scale.
+ */
+#ifndef GCSINK_UNSCALED_H
+#define GCSINK_UNSCALED_H
+
+#include "change/wire.h"
+
+/* The text's digits, whatever its sign and point, in big-endian two's complement and the fewest
+ * bytes. */
+extern void decimal_append_unscaled(StringInfo out, Bytes text, bool is_negative);
+
+#endif
