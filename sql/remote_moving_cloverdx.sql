@@ -45,6 +45,11 @@ SELECT gcsink.bigquery_execute('clover', 'SELECT * FROM shop.absent', fail_on_er
 SELECT gcsink.bigquery_execute('clover', 'TRUNCATE TABLE shop.sales') ->> 'query' AS query;
 INSERT INTO feed (id) VALUES (6);
 SELECT id FROM sales;
+BEGIN;
+TRUNCATE sales;
+INSERT INTO sales (id) VALUES (7);
+COMMIT;
+SELECT id FROM sales;
 
 DROP SCHEMA remote_moving_cloverdx CASCADE;
 DELETE FROM gcsink.rejected_rows WHERE source = 'clover';

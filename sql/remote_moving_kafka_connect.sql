@@ -44,6 +44,25 @@ SELECT gcsink.bigquery_execute('kafka',
 SELECT gcsink.bigquery_execute('kafka', 'SELECT * FROM kafka_batched') -> 'rows';
 SELECT gcsink.bigquery_execute('kafka', 'SELECT * FROM kafka_loaded') -> 'rows';
 
+-- topics.regex, topic2TableMap, a field name that starts with a digit, and names that collide
+CREATE TABLE "topic-1" (id int PRIMARY KEY, "1st" int);
+CREATE TABLE "topic-2" (LIKE "topic-1" INCLUDING ALL);
+CREATE TABLE colliding (id int PRIMARY KEY, "a.b" int, a_b int);
+INSERT INTO "topic-1" VALUES (1, 1);
+INSERT INTO "topic-2" VALUES (2, 2);
+CREATE PUBLICATION kafka_topics FOR TABLE "topic-1", "topic-2", colliding;
+SELECT gcsink.create_subscription('kafka_topics', 'kafka_topics', 'kafka', '{"sanitize_names": "strict"}');
+BEGIN;
+SELECT gcsink.create_subscription('kafka_topics', 'kafka_topics', 'kafka', '{
+  "sanitize_names": "strict", "include_tables": "topic-.*"}');
+SELECT gcsink.set_table_options('kafka_topics', '"topic-1"', '{"table_name": "table_1"}');
+COMMIT;
+SELECT gcsink.wait_for_delivery('kafka_topics');
+SELECT gcsink.bigquery_execute('kafka',
+  'SELECT * FROM table_1 UNION ALL SELECT * FROM kafka_topic_2 ORDER BY id') -> 'rows';
+SELECT gcsink.drop_subscription('kafka_topics');
+DROP PUBLICATION kafka_topics;
+
 SELECT gcsink.drop_subscription('kafka_changes'), gcsink.drop_subscription('kafka_events');
 DROP PUBLICATION kafka_changes, kafka_events;
 DROP SERVER kafka;

@@ -64,6 +64,17 @@ INSERT INTO versioned VALUES ('acme', '7', 1704164645123000, 'click', NULL),
 TABLE versioned;
 INSERT INTO versioned VALUES ('acme', '8', 1704164645123456);
 
+-- The table of types.
+CREATE FOREIGN TABLE types (id text, tiny "char", small smallint, i int, big bigint, f real,
+  d float8, b boolean, raw bytea, s text, n numeric, day date, t time, ts timestamp)
+  SERVER seatunnel OPTIONS (key_columns 'id');
+INSERT INTO types VALUES ('k', '\377', 258, 42, -2, 1.5, 1.5, true, '\x00ff', 'abc', 12.50,
+  '2024-01-02', '10:15', '2024-01-02 03:04');
+CREATE FOREIGN TABLE raw_types (id text, tiny bytea, small bytea, i bytea, big bytea, f bytea,
+  d bytea, b bytea, raw bytea, s text, n text, day text, t text, ts text)
+  SERVER seatunnel OPTIONS (table_name 'types', key_columns 'id');
+TABLE raw_types \gx
+
 -- A streaming job is a subscription.
 CREATE TABLE events_stream (tenant_id text, event_id text, event_ts bigint, event_type text,
   payload text, PRIMARY KEY (tenant_id, event_id));

@@ -7,6 +7,7 @@ import psycopg
 import pytest
 from psycopg import errors
 
+from harness import wait_until
 from subscribing import Subscription
 
 FIXED = "OPTIONS (key_columns 'a, b', rowkey_format 'fixed')"
@@ -128,9 +129,8 @@ def test_a_change_of_storage_warns_on_a_foreign_table(db, bigtable, warnings):
 def test_a_change_of_storage_has_a_subscription_copy_again(db, bigtable):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, n int); INSERT INTO t VALUES (1, 1234)")
     subscription = Subscription(db, bigtable, "TABLE t").wait()
-    subscription.alter(storage="text")
-    subscription.wait()
-    assert bigtable.rows("t") == {b"1": {"cf:n": b"1234"}}
+    db.execute("ALTER SERVER s OPTIONS (storage 'text')")
+    wait_until(lambda: bigtable.rows("t") == {b"1": {"cf:n": b"1234"}})
     subscription.set_table_options("t", columns={"n": {"storage": "binary"}})
     subscription.wait()
     assert bigtable.rows("t") == {b"1": {"cf:n": (1234).to_bytes(4)}}
