@@ -41,11 +41,8 @@ holds_up_work(const Subscription *subscription)
 static void
 inspect_subscription(const char *name, const Job *job)
 {
-	Subscription *subscription = subscription_find(name);
+	Subscription *subscription = subscription_get(name);
 
-	if (subscription == NULL)
-		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
-				errmsg("gcsink subscription \"%s\" does not exist", name));
 	if (!subscription->enabled)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("gcsink subscription \"%s\" is paused", name),

@@ -63,13 +63,21 @@ subscriptions_named(const char *name)
 }
 
 Subscription *
-subscription_require(const char *name)
+subscription_get(const char *name)
 {
 	Subscription *subscription = subscription_find(name);
 
 	if (subscription == NULL)
 		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
 				errmsg("gcsink subscription \"%s\" does not exist", name));
+	return subscription;
+}
+
+Subscription *
+subscription_require(const char *name)
+{
+	Subscription *subscription = subscription_get(name);
+
 	if (!has_privs_of_role(GetUserId(), subscription->owner))
 		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 				errmsg("must be owner of gcsink subscription \"%s\"", name));

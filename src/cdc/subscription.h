@@ -35,6 +35,9 @@ typedef struct Subscription
 /* NULL if there is none. */
 extern Subscription *subscription_find(const char *name);
 
+/* The same, but raises. */
+extern Subscription *subscription_get(const char *name);
+
 /*
  * For functions that take a subscription, a server, or NULL for all: the names of the subscriptions
  * that are meant.  Raises if nothing has the name.

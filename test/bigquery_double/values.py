@@ -273,10 +273,6 @@ def converter(field, scalar, record):
     return lambda value: None if value is None else convert(value)
 
 
-def named_members(field, members):
-    return {member.name: value for member, value in zip(field.fields, members, strict=True)}
-
-
 def storer(field):
     """Return a function that makes a value computed by SQL fit its column, or refuses it."""
     if field.repeated:
