@@ -259,7 +259,7 @@ conditions_list_keys(const Destination *destination, List *conditions, List **ke
 		/* Equal numbers may be different keys, as 1.0 and 1.00 are. */
 		if (list == NULL ||
 			(type->kind == KIND_NUMERIC && type->precision == 0 &&
-			 !destination->sink->summarizes) ||
+			 !destination->sink->trims_numbers) ||
 			(int64) list->value_count * list_length(*keys) > MAX_LOOKUP_KEYS)
 			return false;
 		foreach (cell, *keys)

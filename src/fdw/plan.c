@@ -85,7 +85,7 @@ lookup_key(const Sink *sink, Oid table)
 			return NIL;
 		get_atttypetypmodcoll(table, attribute, &type, &typmod, &collation);
 		type = getBaseTypeAndTypmod(type, &typmod);
-		if (type == NUMERICOID && typmod < 0 && !sink->summarizes)
+		if (type == NUMERICOID && typmod < 0 && !sink->trims_numbers)
 			return NIL;
 		key = list_append_unique_int(key, attribute);
 	}
@@ -193,7 +193,7 @@ should_sort(PlannerInfo *root, const RelOptInfo *relation)
 	const RelationInfo *info = relation->fdw_private;
 	List *order;
 
-	return info->sink->summarizes && order_match(root, relation, NIL, &order) &&
+	return info->sink->sorts && order_match(root, relation, NIL, &order) &&
 		   !(order_bounds(root->parse) != NIL &&
 			 filter_plan(root, relation, relation->baserestrictinfo).is_complete);
 }

@@ -219,6 +219,8 @@ struct Sink
 	const OptionSpec *options; /* beyond those that all services share */
 	int request_cost;		   /* a scan's first row takes as long as so many later ones */
 	bool summarizes;		   /* it may be given a ScanSpec.summary */
+	bool sorts;				   /* it may meet ScanSpec.needs_order */
+	bool trims_numbers;		   /* 1.0 and 1.00 are one key */
 
 	/*
 	 * Raises if options contradict each other; may be NULL.  It is given those of each DDL

@@ -163,6 +163,14 @@ def test_bigquery_lets_a_script_lift_max_staleness_and_lists_its_statements(db, 
     assert db.rows("SELECT * FROM t") == [(1, "xxx")]
 
 
+def test_bigquery_gives_a_scripts_rows_in_its_reply_and_keeps_their_order(db, bigquery, name):
+    create(db, name)
+    db.execute("INSERT INTO t SELECT g, g FROM generate_series(1, 20000) g")
+    (plan,) = db.value("EXPLAIN (ANALYZE, FORMAT JSON) SELECT * FROM t WHERE id = 7")
+    assert (plan["Plan"]["Actual Rows"], plan["Plan"]["Remote Requests"]) == (1, 1)
+    assert db.rows("SELECT id FROM t ORDER BY id DESC") == [(n,) for n in range(20000, 0, -1)]
+
+
 def append(bigquery, stream, shape, rows):
     """The status and StorageError, whether they come in a reply or in the call's trailer."""
     routing = [("x-goog-request-params", f"write_stream={quote(stream, safe='')}")]
