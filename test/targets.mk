@@ -13,7 +13,7 @@ make test-sanitized is "make test" with AddressSanitizer and UndefinedBehaviorSa
 make test-asserts   is "make test" on a server with assertions, which it builds once
 make test-matrix    is "make test" on PostgreSQL 15 to 18 (test-on-N), then test-upgrade
 make regress-on-N   runs the pg_regress suites alone on PostgreSQL N
-make test-upgrade   takes a cluster with pending writes from 15 to 18 with pg_upgrade
+make test-upgrade   takes clusters with pending writes from 15 and from 17 to 18 with pg_upgrade
 make test-monitoring runs the Prometheus exporter's queries and the alert rules
 make coverage       is "make test" with gcov, and fails if less than 90% of the lines ran
 make bench          measures throughput against a counting endpoint (BENCH_ARGS)

@@ -17,10 +17,14 @@ regress-on-%:
 	+@config=$$(test/setup --major $*) && PG_CONFIG=$$config test/sandbox --variant $(VARIANT) \
 		$(MAKE) --no-print-directory regress-in-sandbox
 
-# Both come from one source: pg_upgrade can fail from a minor release that is newer than its target.
+# pg_upgrade treats slots in one way up to 16, and in another from 17.
 test-upgrade:
-	+@old=$$(test/setup --conda $(firstword $(MAJORS))) && \
-		new=$$(test/setup --conda $(lastword $(MAJORS))) && \
+	+@$(MAKE) --no-print-directory upgrade-from-15
+	+@$(MAKE) --no-print-directory upgrade-from-17
+
+# Both come from one source: pg_upgrade can fail from a minor release that is newer than its target.
+upgrade-from-%:
+	+@old=$$(test/setup --conda $*) && new=$$(test/setup --conda $(lastword $(MAJORS))) && \
 		PG_CONFIG=$$old NEW_PG_CONFIG=$$new test/sandbox python -m pytest test/matrix/upgrade.py
 
 test-monitoring:

@@ -20,6 +20,8 @@ def test_pending_writes_survive_pg_upgrade(new_cluster, monkeypatch, request):
     old = new_cluster(fsync="off")
     db = Database.create(old, "shop")
     old_version = db.connection.info.server_version
+    # From 17 on, pg_upgrade refuses a slot with WAL to decode, and recording progress writes some.
+    carries_slots = old_version >= 170000
     shop = Shop().create(db)
     db.execute("CREATE TABLE orders (id int PRIMARY KEY); INSERT INTO orders VALUES (1), (2)")
     subscription = Subscription(db, shop.bigquery, "TABLE orders").wait()
@@ -31,6 +33,8 @@ def test_pending_writes_survive_pg_upgrade(new_cluster, monkeypatch, request):
         shop.wait_until_retrying(db)
         shop.write(db, 4)
         db.execute("UPDATE orders SET id = 3 WHERE id = 2")
+        if carries_slots:
+            subscription.call("pause_subscription", release_slot=True)
         old.stop()
 
     monkeypatch.setenv("PG_CONFIG", os.environ["NEW_PG_CONFIG"])
@@ -59,7 +63,8 @@ def test_pending_writes_survive_pg_upgrade(new_cluster, monkeypatch, request):
     shop.deliver(db)
     shop.assert_holds(1, 2, 3, 4, 5)
 
-    # pg_upgrade carries slots over only from 17 on.
+    if carries_slots:
+        subscription.call("resume_subscription")
     assert subscription.status() == "lost"
     subscription.call("resync")
     assert subscription.check("orders") == 2
