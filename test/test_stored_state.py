@@ -1,5 +1,6 @@
 """What any release stored opens in this one. test/fixtures/generate.py writes the fixtures."""
 
+import json
 import re
 
 import pytest
@@ -11,6 +12,14 @@ from mirror import assert_mirrored
 
 FIXTURES = sorted(CHECKOUT.glob("test/fixtures/state-*.sql"))
 HEADING = re.compile(r"-- What gcsink (\S+) stored in database (\d+), up to transaction (\d+)\.")
+
+
+def test_the_packages_have_the_version_of_the_extension():
+    version = re.search(r"default_version = '(.*)'", (CHECKOUT / "gcsink.control").read_text())[1]
+    meta = json.loads((CHECKOUT / "META.json").read_text())
+    assert meta["version"] == meta["provides"]["gcsink"]["version"]
+    assert meta["version"].startswith(f"{version}.")
+    assert (CHECKOUT / "debian/changelog").read_text().startswith(f"gcsink ({meta['version']})")
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)

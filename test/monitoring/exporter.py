@@ -72,6 +72,7 @@ def test_metrics_follow_an_outage(db, datastore, scrape):
     metrics = wait_for(**both(rows_sent_total=lambda n: n == 2, lag_seconds=lambda n: n == 0))
     assert set(re.findall(r"gcsink_(\w+)", ALERTS)) <= set(metrics)
     assert metrics["destination_max_backlog_bytes"] == 2**30
+    assert metrics["subscription_unattended"] == 0
 
     datastore.faults().add("refuse")
     db.execute("SET gcsink.synchronous_commit = off")
@@ -98,7 +99,6 @@ def test_metrics_follow_an_outage(db, datastore, scrape):
 def test_a_subscription_without_a_sender_shows(db, datastore, scrape, request):
     db.execute("CREATE TABLE t (id int PRIMARY KEY)")
     Subscription(db, datastore, "TABLE t").wait()
-    assert wait_until(scrape)["subscription_unattended"] == 0
 
     def restart(libraries):
         db.cluster.configure(shared_preload_libraries=libraries)
@@ -106,7 +106,7 @@ def test_a_subscription_without_a_sender_shows(db, datastore, scrape, request):
 
     request.addfinalizer(lambda: restart("gcsink"))
     restart("")
-    assert scrape()["subscription_unattended"] == 1
+    assert wait_until(scrape)["subscription_unattended"] == 1
 
 
 def test_alert_rules():
