@@ -206,8 +206,8 @@ check_partitions(const Member *member, Verdict *verdict)
 
 		if (source != NULL && source->root == member->relation)
 		{
-			if (earlier == NULL &&
-				options_follow_renames(subscription, sink, member->relation, &setup, source->table))
+			if (earlier == NULL && options_follow_renames(subscription, member->connection,
+														  member->relation, &setup, source->table))
 				setup.options = subscription_options(subscription, sink, member->relation);
 			setup.description = verdict->description = source->description;
 			verdict->shape = shape_make(&setup, member->connection, source->description);

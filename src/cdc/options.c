@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "commands/defrem.h"
 #include "utils/builtins.h"
 #include "utils/json.h"
 #include "utils/lsyscache.h"
@@ -92,15 +93,20 @@ options_check_targets(const Subscription *subscription, Oid relation)
 	}
 }
 
-/* NULL unless the column that had this name has another now. */
-static const char *
-new_name(const TableDesc *before, const TableDesc *now, const char *name)
+/* As options_after_renames() takes them. */
+static List *
+find_renames(const TableDesc *before, const TableDesc *now)
 {
-	int position = table_find_column(before, name);
-	const Column *column =
-		position >= 0 ? table_column_by_number(now, before->columns[position].number) : NULL;
+	List *renames = NIL;
 
-	return column != NULL && strcmp(column->name, name) != 0 ? column->name : NULL;
+	for (const Column *old = before->columns; old < before->columns + before->column_count; old++)
+	{
+		const Column *column = table_column_by_number(now, old->number);
+
+		if (column != NULL && strcmp(column->name, old->name) != 0)
+			renames = lappend(renames, option_make(old->name, column->name));
+	}
+	return renames;
 }
 
 static void
@@ -112,56 +118,32 @@ set_option(const Subscription *subscription, Oid relation, const char *name, con
 				  param_text(value));
 }
 
-/* NULL if it names no renamed column. */
-static char *
-renamed_list(List *names, const TableDesc *before, const TableDesc *now, bool keep_old_names)
-{
-	StringInfoData list;
-	bool renamed = false;
-	ListCell *cell;
-
-	initStringInfo(&list);
-	foreach (cell, names)
-	{
-		const char *name = new_name(before, now, lfirst(cell));
-
-		if (name == NULL || keep_old_names)
-			appendStringInfo(&list, ", %s", quote_identifier(lfirst(cell)));
-		if (name != NULL)
-			appendStringInfo(&list, ", %s", quote_identifier(name));
-		renamed |= name != NULL;
-	}
-	return renamed ? list.data + strlen(", ") : NULL;
-}
-
-/* An excluded name stays excluded, since the column that takes it over most likely is as secret. */
 bool
-options_follow_renames(const Subscription *subscription, const Sink *sink, Oid relation,
+options_follow_renames(const Subscription *subscription, const Connection *connection, Oid relation,
 					   const TableSetup *setup, const TableDesc *now)
 {
-	const TableDesc *before = table_decode(setup->description);
-	char *key = renamed_list(option_column_list(setup->options, "key_columns"), before, now, false);
-	char *excluded =
-		renamed_list(option_column_list(setup->options, "exclude_columns"), before, now, true);
+	List *new_names = find_renames(table_decode(setup->description), now);
+	List *changed = options_after_renames(
+		connection->sink, list_concat_copy(setup->options, connection->options), new_names);
 	StringInfoData renames;
 	ListCell *cell;
 
-	if (key != NULL)
-		set_option(subscription, relation, "key_columns", key);
-	if (excluded != NULL)
-		set_option(subscription, relation, "exclude_columns", excluded);
+	foreach (cell, changed)
+		set_option(subscription, relation, lfirst_node(DefElem, cell)->defname,
+				   defGetString(lfirst(cell)));
 
 	initStringInfo(&renames);
-	foreach (cell, shape_column_options(sink, setup->options))
+	foreach (cell, shape_column_options(connection->sink, setup->options))
 	{
 		const char *old_name = lfirst_node(DefElem, cell)->defname;
+		const char *new_name = option_text(new_names, old_name, NULL);
 
-		if (new_name(before, now, old_name) == NULL)
+		if (new_name == NULL)
 			continue;
 		appendStringInfoChar(&renames, renames.len == 0 ? '{' : ',');
 		escape_json(&renames, old_name);
 		appendStringInfoChar(&renames, ':');
-		escape_json(&renames, new_name(before, now, old_name));
+		escape_json(&renames, new_name);
 	}
 	if (renames.len > 0)
 		catalog_query(
@@ -172,5 +154,5 @@ options_follow_renames(const Subscription *subscription, const Sink *sink, Oid r
 			PARAM_INT(subscription->id), PARAM_OID(relation),
 			param_text(option_text(setup->options, "columns", NULL)),
 			param_text(psprintf("%s}", renames.data)));
-	return key != NULL || excluded != NULL || renames.len > 0;
+	return changed != NIL || renames.len > 0;
 }

@@ -15,7 +15,7 @@ extern void options_check(const Subscription *subscription, Oid relation);
 extern void options_check_targets(const Subscription *subscription, Oid relation);
 
 /* Has the table's options name its renamed columns anew.  Says whether that changed any. */
-extern bool options_follow_renames(const Subscription *subscription, const Sink *sink, Oid relation,
-								   const TableSetup *setup, const TableDesc *now);
+extern bool options_follow_renames(const Subscription *subscription, const Connection *connection,
+								   Oid relation, const TableSetup *setup, const TableDesc *now);
 
 #endif

@@ -87,14 +87,6 @@ progress_begin(void)
 											  connection->sink->default_timeout_ms));
 }
 
-/* The tables have been looked over since that wake-up, whose sender may be waiting. */
-void
-progress_hurry(uint64 wakeups)
-{
-	checked_wakeups = wakeups;
-	wanted_lsn = GetFlushRecPtr(NULL);
-}
-
 static bool
 all_writers_idle(void)
 {
@@ -258,6 +250,18 @@ keep_house(void)
 	worker_catch_up();
 	if (outdated)
 		proc_exit(0);
+}
+
+/*
+ * The tables have been looked over since that wake-up, whose sender may be waiting.  If the server
+ * was altered before it, the next sender must answer, since that may have tables to copy.
+ */
+void
+progress_hurry(uint64 wakeups)
+{
+	keep_house();
+	checked_wakeups = wakeups;
+	wanted_lsn = GetFlushRecPtr(NULL);
 }
 
 static void

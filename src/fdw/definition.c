@@ -3,7 +3,8 @@
  *	  Checking a foreign table as a whole when it is created or altered.
  *
  * A validator sees the options of one object, and no columns.  So after the statement the table is
- * opened as for its first use, but without credentials or calls.
+ * opened as for its first use, but without credentials or calls.  Options that name a column follow
+ * it when it is renamed.
  */
 #include "postgres.h"
 
@@ -11,9 +12,12 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_class.h"
+#include "catalog/pg_inherits.h"
 #include "commands/tablecmds.h"
+#include "executor/spi.h"
 #include "foreign/fdwapi.h"
 #include "tcop/utility.h"
+#include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 
@@ -94,11 +98,12 @@ created_table(const CreateStmt *statement)
 							 RangeVarGetCreationNamespace(statement->relation));
 }
 
-/* Locks it as the statement will, so that no lock has to be upgraded. */
+/* Locks it as the statement will, so that it cannot vanish and no lock has to be upgraded. */
 static Oid
 altered_table(AlterTableStmt *statement)
 {
-	if (!is_own_table(RangeVarGetRelid(statement->relation, NoLock, true)))
+	if (get_rel_relkind(RangeVarGetRelid(statement->relation, NoLock, true)) !=
+		RELKIND_FOREIGN_TABLE)
 		return InvalidOid;
 	return AlterTableLookupRelation(statement, AlterTableGetLockLevel(statement->cmds));
 }
@@ -124,6 +129,59 @@ check_table(Oid relation, bool may_be_unfinished, const Target *before)
 		warn_of_new_forms(before, definition.target);
 }
 
+/* Says whether it has run an ALTER, which is checked like any other. */
+static bool
+rename_in_options(Oid relation, List *renames)
+{
+	ForeignTable *foreign = GetForeignTable(relation);
+	const Sink *sink = sink_require(GetForeignServer(foreign->serverid));
+	List *options = options_normalize(sink, foreign->options);
+	List *changed = options_after_renames(sink, options, renames);
+	StringInfoData settings;
+	char *sql;
+
+	if (changed == NIL)
+		return false;
+	initStringInfo(&settings);
+	for (int i = 0; i < list_length(options); i++)
+	{
+		const char *value = option_text(changed, list_nth_node(DefElem, options, i)->defname, NULL);
+
+		if (value != NULL)
+			appendStringInfo(&settings, "%sSET %s %s", settings.len > 0 ? ", " : "",
+							 quote_identifier(list_nth_node(DefElem, foreign->options, i)->defname),
+							 quote_literal_cstr(value));
+	}
+	sql = psprintf("ALTER FOREIGN TABLE %s OPTIONS (%s)",
+				   quote_qualified_identifier(get_namespace_name(get_rel_namespace(relation)),
+											  get_rel_name(relation)),
+				   settings.data);
+	SPI_connect();
+	if (SPI_execute(sql, false, 0) != SPI_OK_UTILITY)
+		elog(ERROR, "could not execute \"%s\"", sql);
+	SPI_finish();
+	return true;
+}
+
+/* The statement has locked the table and its children.  A server's default stays as it is. */
+static void
+follow_rename(const RenameStmt *statement)
+{
+	Oid table = RangeVarGetRelid(statement->relation, NoLock, true);
+	List *renames = list_make1(option_make(statement->subname, statement->newname));
+	ListCell *cell;
+
+	if (!OidIsValid(table))
+		return;
+	CommandCounterIncrement();
+	foreach (cell, find_all_inheritors(table, NoLock, NULL))
+	{
+		if (is_own_table(lfirst_oid(cell)) && !rename_in_options(lfirst_oid(cell), renames) &&
+			check_function_bodies)
+			check_table(lfirst_oid(cell), true, NULL);
+	}
+}
+
 static void
 process_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 				ProcessUtilityContext context, ParamListInfo parameters,
@@ -131,15 +189,17 @@ process_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 {
 	/* A restore turns this off, and gives a table's column options in later statements. */
 	NodeTag tag = check_function_bodies && !XactReadOnly ? nodeTag(plan->utilityStmt) : T_Invalid;
+	const RenameStmt *renaming =
+		IsA(plan->utilityStmt, RenameStmt) ? (RenameStmt *) plan->utilityStmt : NULL;
 	const CreateStmt *creation = NULL;
 	Definition before = {InvalidOid};
 	bool may_be_unfinished = false;
 
 	if (tag == T_CreateForeignTableStmt)
 	{
-		/* There is no syntax for the options of a partition's columns. */
+		/* There is no syntax for the options of a partition's columns, nor of imported tables. */
 		creation = &((CreateForeignTableStmt *) plan->utilityStmt)->base;
-		may_be_unfinished = creation->inhRelations != NIL;
+		may_be_unfinished = creation->inhRelations != NIL || context == PROCESS_UTILITY_SUBCOMMAND;
 		if (OidIsValid(created_table(creation)))
 			creation = NULL;
 	}
@@ -159,6 +219,8 @@ process_utility(PlannedStmt *plan, const char *query, bool read_only_tree,
 		check_table(created_table(creation), may_be_unfinished, NULL);
 	else if (OidIsValid(before.relation))
 		check_table(before.relation, may_be_unfinished, before.target);
+	else if (renaming != NULL && renaming->renameType == OBJECT_COLUMN)
+		follow_rename(renaming);
 }
 
 void

@@ -12,7 +12,6 @@
 #include "access/reloptions.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
-#include "parser/scansup.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/varlena.h"
@@ -24,6 +23,7 @@
 
 static void check_project(const char *name, const char *value);
 static void check_credentials_json(const char *name, const char *value);
+static char *rename_excluded(const char *value, List *renames);
 
 static const OptionSpec shared_options[] = {
 	{"project_id", SCOPE_SERVER, OPTION_WORD, .check = check_project},
@@ -43,7 +43,7 @@ static const OptionSpec shared_options[] = {
 	{"quota_project_id", SCOPE_USER_MAPPING, OPTION_WORD},
 
 	{"table_name", SCOPE_TABLES, OPTION_WORD},
-	{"key_columns", SCOPE_TABLES, OPTION_COLUMN_LIST},
+	{"key_columns", SCOPE_TABLES, COLUMNS},
 	{"create_table", SCOPE_TABLES, OPTION_BOOL},
 	{"batch_size", SCOPE_TABLES, OPTION_INTEGER, 1, 1000000},
 	{"on_unrepresentable", SCOPE_TABLES | SCOPE_COLUMN, CHOICES("error", "clamp", "null")},
@@ -59,7 +59,7 @@ static const OptionSpec shared_options[] = {
 	{"on_error", SCOPE_SUBSCRIPTION, CHOICES("reject", "stop")},
 	{"include_tables", SCOPE_SUBSCRIPTION, OPTION_WORD},
 	{"exclude_tables", SCOPE_SUBSCRIPTION, OPTION_WORD},
-	{"exclude_columns", SCOPE_SUBSCRIPTION, OPTION_COLUMN_LIST},
+	{"exclude_columns", SCOPE_SUBSCRIPTION, OPTION_COLUMN_LIST, .rename = rename_excluded},
 	{"metadata_columns", SCOPE_SUBSCRIPTION, OPTION_COLUMN_LIST},
 	{"columns", SCOPE_SUBSCRIPTION, OPTION_WORD},
 
@@ -70,13 +70,9 @@ static const OptionSpec shared_options[] = {
 static char *
 trimmed(const char *text)
 {
-	size_t length;
+	Bytes word = bytes_trim(bytes_of_string(text));
 
-	while (scanner_isspace(*text))
-		text++;
-	for (length = strlen(text); length > 0 && scanner_isspace(text[length - 1]);)
-		length--;
-	return pnstrdup(text, length);
+	return pnstrdup(word.data, word.len);
 }
 
 static char *
@@ -256,6 +252,57 @@ parse_name_list(const char *name, const char *value)
 	if (!SplitIdentifierString(pstrdup(value), ',', &names) || names == NIL)
 		option_invalid(name, value, "Give names, separated by commas.");
 	return names;
+}
+
+char *
+option_rename_columns(const char *value, List *renames)
+{
+	StringInfoData list;
+	bool renamed = false;
+	ListCell *cell;
+
+	initStringInfo(&list);
+	foreach (cell, parse_name_list("columns", value))
+	{
+		const char *name = option_text(renames, lfirst(cell), lfirst(cell));
+
+		appendStringInfo(&list, "%s%s", list.len > 0 ? ", " : "", quote_identifier(name));
+		renamed |= name != lfirst(cell);
+	}
+	return renamed ? list.data : NULL;
+}
+
+/* An excluded name stays excluded, since the column that takes it over most likely is as secret. */
+static char *
+rename_excluded(const char *value, List *renames)
+{
+	StringInfoData list;
+	ListCell *cell;
+
+	initStringInfo(&list);
+	foreach (cell, parse_name_list("exclude_columns", value))
+	{
+		const char *name = option_text(renames, lfirst(cell), NULL);
+
+		if (name != NULL)
+			appendStringInfo(&list, ", %s", quote_identifier(name));
+	}
+	return list.len > 0 ? psprintf("%s%s", value, list.data) : NULL;
+}
+
+List *
+options_after_renames(const Sink *sink, List *options, List *renames)
+{
+	List *changed = NIL;
+
+	for (const OptionSpec *spec = NULL; (spec = next_spec(sink, spec)) != NULL;)
+	{
+		const char *value = spec->rename != NULL ? option_text(options, spec->name, NULL) : NULL;
+
+		if (value != NULL && (value = spec->rename(value, renames)) != NULL)
+			changed = lappend(changed, option_make(spec->name, value));
+	}
+	return changed;
 }
 
 static void

@@ -66,9 +66,13 @@ typedef struct OptionSpec
 
 	/* A further check of the value, which calls option_invalid() to refuse it. */
 	void (*check)(const char *name, const char *value);
+
+	/* If it names columns: its value after renames, or NULL if they name none of those. */
+	char *(*rename)(const char *value, List *renames);
 } OptionSpec;
 
 /* In an OptionSpec, in place of the type. */
+#define COLUMNS OPTION_COLUMN_LIST, .rename = option_rename_columns
 #define CHOICES(...) \
 	OPTION_CHOICE, .choices = (const char *const[]) \
 	{ \
@@ -99,6 +103,13 @@ extern bool options_forbid_writes(const struct Sink *sink, List *options);
 
 /* The name of an option for which two columns store their values differently, or NULL. */
 extern const char *options_changed_form(const struct Sink *sink, List *before, List *after);
+
+/*
+ * The options that name a renamed column, with their new values.  renames is a set of options too:
+ * each has a column's old name, and its new one as the value.
+ */
+extern List *options_after_renames(const struct Sink *sink, List *options, List *renames);
+extern char *option_rename_columns(const char *value, List *renames);
 
 extern DefElem *option_make(const char *name, const char *value);
 

@@ -109,10 +109,10 @@ const OptionSpec bq_options[] = {
 	{"gcs_folder", SCOPE_TABLES, OPTION_WORD, .check = check_folder},
 	{"create_bucket", SCOPE_TABLES, OPTION_BOOL},
 
-	{"partition_by", SCOPE_TABLES, OPTION_COLUMN_LIST, .maximum = 1},
+	{"partition_by", SCOPE_TABLES, COLUMNS, .maximum = 1},
 	{"partition_type", SCOPE_TABLES, CHOICES("day", "hour", "month", "year")},
 	{"partition_expiration", SCOPE_TABLES, OPTION_SECONDS},
-	{"cluster_by", SCOPE_TABLES, OPTION_COLUMN_LIST, .maximum = BQ_MAX_CLUSTERING_COLUMNS},
+	{"cluster_by", SCOPE_TABLES, COLUMNS, .maximum = BQ_MAX_CLUSTERING_COLUMNS},
 	{"max_staleness", SCOPE_TABLES, OPTION_SECONDS},
 	{"add_columns", SCOPE_TABLES, OPTION_BOOL},
 	{"relax_columns", SCOPE_TABLES, OPTION_BOOL},

@@ -68,7 +68,7 @@ static const OptionSpec bigtable_options[] = {
 	{"null_mode", SCOPE_TABLES, OPTION_CHOICE, .choices = bigtable_null_modes},
 	{"unmapped_columns", SCOPE_TABLES, CHOICES("keep", "delete")},
 	{"time_basis", SCOPE_TABLES, OPTION_CHOICE, .choices = bigtable_time_bases},
-	{"version_column", SCOPE_TABLES, OPTION_COLUMN_LIST, .maximum = 1},
+	{"version_column", SCOPE_TABLES, COLUMNS, .maximum = 1},
 	{"version_unit", SCOPE_TABLES, CHOICES("us", "ms"), .needs = "version_column"},
 	{"max_versions", SCOPE_TABLES, OPTION_INTEGER, 1, PG_INT32_MAX},
 	{"max_age", SCOPE_TABLES, OPTION_SECONDS},

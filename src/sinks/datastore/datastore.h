@@ -155,6 +155,7 @@ extern Bytes datastore_mask(const Datastore *store, const bool *wanted);
 extern const char *const datastore_key_types[];
 extern void datastore_check_key_options(List *options);
 extern List *datastore_implied_key_columns(List *options);
+extern char *datastore_rename_ancestors(const char *value, List *renames);
 extern bool datastore_allocates_keys(List *options);
 extern void datastore_describe_keys(Destination *destination, Datastore *store);
 extern KeyLevel datastore_key_level(const char *kind, const TableDesc *table, int *columns,

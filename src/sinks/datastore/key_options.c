@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "utils/builtins.h"
 #include "utils/varlena.h"
 
 #include "sinks/datastore/datastore.h"
@@ -75,6 +76,27 @@ datastore_implied_key_columns(List *options)
 	List *kinds = NIL;
 
 	return parse_ancestor_columns(option_text(options, "ancestor_columns", ""), &kinds);
+}
+
+char *
+datastore_rename_ancestors(const char *value, List *renames)
+{
+	List *kinds = NIL;
+	List *columns = parse_ancestor_columns(value, &kinds);
+	StringInfoData pairs;
+	bool renamed = false;
+
+	initStringInfo(&pairs);
+	for (int i = 0; i < list_length(columns); i++)
+	{
+		const char *name = option_text(renames, list_nth(columns, i), list_nth(columns, i));
+
+		appendStringInfo(&pairs, "%s%s:%s", i > 0 ? ", " : "",
+						 utf8_to_server(bytes_of_string(list_nth(kinds, i))),
+						 quote_identifier(name));
+		renamed |= name != list_nth(columns, i);
+	}
+	return renamed ? pairs.data : NULL;
 }
 
 bool
