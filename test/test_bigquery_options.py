@@ -53,12 +53,27 @@ def test_partitioning_and_clustering(db, bq):
         ({"merge_interval": -1, "merge_threshold": -1}, "together"),
         ({"stream_type": "pending", "write_mode": "upsert"}, "together"),
         ({"stream_type": "default", "write_mode": "load"}, "together"),
-        ({"stream_type": "pending", "key_columns": "id"}, "has a key"),
         ({"load_interval": "10s"}, "60000ms"),
     ]:
         with pytest.raises(psycopg.Error, match=words), db.connection.transaction():
             create_table(db, columns, "bad", **options)
             db.execute("INSERT INTO bad VALUES (1)")
+
+
+def test_a_key_and_a_pending_stream_make_a_merge(db, bq):
+    create_table(db, "id int, n int", key_columns="id", stream_type="pending")
+    db.execute("INSERT INTO t VALUES (1, 1), (2, 2)")
+    db.execute("UPDATE t SET n = 3 WHERE id = 1")
+    db.execute("SELECT gcsink.wait_for_delivery()")
+    assert remote(bq).labels == {"gcsink_write_mode": "merge"}
+    assert sorted((row["id"], row["n"]) for row in bq.rows("t")) == [(1, 3), (2, 2)]
+
+    create_table(db, "id int", "u", key_columns="id")
+    db.execute("INSERT INTO u VALUES (1)")
+    db.execute("ALTER FOREIGN TABLE u OPTIONS (stream_type 'pending')")
+    assert db.rows("TABLE u") == [(1,)]
+    with pytest.raises(errors.FdwInvalidAttributeValue, match="default stream only"):
+        db.execute("INSERT INTO u VALUES (2)")
 
 
 def test_commit_time_partitions_and_staleness_in_a_subscription(db, bq, control):

@@ -61,8 +61,10 @@ static Method
 choose_method(const Destination *destination)
 {
 	const TableDesc *table = destination->table;
+	const char *keyed =
+		option_is(destination->options, "stream_type", "pending") ? "merge" : "upsert";
 	const char *mode =
-		option_text(destination->options, "write_mode", table->key_count > 0 ? "upsert" : "append");
+		option_text(destination->options, "write_mode", table->key_count > 0 ? keyed : "append");
 
 	/* A subscription turns its changes into rows, and asks to append them. */
 	if (strcmp(mode, "history") == 0)

@@ -487,12 +487,12 @@ try_to_prepare(const Destination *destination, bool may_create, bool last, Remot
 	bool exists = bq_fetch_table(destination, table);
 	Status status;
 
-	if ((exists ? method_for(destination, table) : bigquery->method) == METHOD_UPSERT &&
+	if (exists && method_for(destination, table) == METHOD_UPSERT &&
 		option_is(destination->options, "stream_type", "pending"))
 		options_conflict(
 			lcons(option_make("write_mode", "upsert"), list_copy(destination->options)),
 			"stream_type", "write_mode",
-			"The table has a key, and BigQuery takes upserts on the default stream only.");
+			"The table was not created for merges, and BigQuery takes upserts on the default stream only.");
 	if (!exists)
 	{
 		json_t *created;
