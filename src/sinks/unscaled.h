@@ -7,8 +7,7 @@
 
 #include "change/wire.h"
 
-/* The text's digits, whatever its sign and point, in big-endian two's complement and the fewest
- * bytes. */
+/* The text's digits, whatever its sign and point, in the shortest big-endian two's complement. */
 extern void decimal_append_unscaled(StringInfo out, Bytes text, bool is_negative);
 
 #endif

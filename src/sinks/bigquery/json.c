@@ -7,13 +7,12 @@
 #include "postgres.h"
 
 #include <float.h>
-#include <math.h>
 
 #include "common/jsonapi.h"
-#include "common/shortest_dec.h"
 #include "mb/pg_wchar.h"
 
 #include "sinks/bigquery/json.h"
+#include "sinks/double.h"
 #include "transport/http.h"
 
 #define MAX_DEPTH 500
@@ -38,23 +37,6 @@ is_plainly_safe(Bytes text)
 	return brackets <= MAX_DEPTH;
 }
 
-/* The digits before any exponent, without zeros at either end. */
-static Bytes
-significant_digits(const char *number)
-{
-	char *digits = palloc(strlen(number));
-	size_t count = 0;
-
-	for (; *number != '\0' && *number != 'e' && *number != 'E'; number++)
-	{
-		if (*number >= (count == 0 ? '1' : '0') && *number <= '9')
-			digits[count++] = *number;
-	}
-	while (count > 0 && digits[count - 1] == '0')
-		count--;
-	return bytes_make(digits, count);
-}
-
 static bool
 is_64_bit_integer(const char *number)
 {
@@ -68,28 +50,12 @@ is_64_bit_integer(const char *number)
 	return errno == 0 && *end == '\0';
 }
 
-/* Does the nearest double print as the same number? */
-static bool
-survives_as_double(const char *number)
-{
-	char shortest[DOUBLE_SHORTEST_DECIMAL_LEN];
-	double value = strtod(number, NULL);
-	Bytes digits = significant_digits(number);
-
-	if (!isfinite(value))
-		return false;
-	if (isnormal(value) && digits.len <= DBL_DIG)
-		return true;
-	double_to_shortest_decimal_buf(value, shortest);
-	return bytes_equal(digits, significant_digits(shortest));
-}
-
 static bool
 check_number(Bytes token, Refusal *refusal)
 {
 	const char *number = bytes_copy(token).data;
 
-	if (is_64_bit_integer(number) || survives_as_double(number))
+	if (is_64_bit_integer(number) || decimal_survives_as_double(number))
 		return true;
 	return refuse(
 		refusal, -1, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE,

@@ -209,8 +209,7 @@ create_table(const Destination *destination, Status *status)
 	return created;
 }
 
-/* CDC ingestion would bar the DML of the table's owner, so only an option can choose it for theirs.
- */
+/* CDC ingestion bars the DML of a table's owner, so only an option can choose it for theirs. */
 static Method
 method_for(const Destination *destination, const RemoteTable *table)
 {

@@ -1,11 +1,10 @@
 /*
  * upload.c
- *	  Write mode "load" without a bucket: rows wait in a temporary file, and go along with their
- *job.
+ *	  Write mode "load" without a bucket: rows wait in a temporary file, and go with their job.
  *
  * The file does not outlive its writer, but the plan does.  A writer that finds neither the job nor
- * the file spends the job's id on a query that does nothing.  That shuts out an upload that is
- *still on its way, so the rows can be staged again.
+ * the file spends the job's id on a query that does nothing.  That shuts out an upload
+ * that is still on its way, so the rows can be staged again.
  */
 #include "postgres.h"
 

@@ -6,9 +6,8 @@
  */
 #include "postgres.h"
 
-#include "common/shortest_dec.h"
-
 #include "sinks/datastore/encoder.h"
+#include "sinks/double.h"
 #include "transport/http.h"
 
 /* An escape takes at most six bytes for one, so no longer text fits in an entity. */
@@ -17,26 +16,7 @@
 static bool write_member(Encoder *encoder, json_t *json, bool indexed, int depth,
 						 size_t name_bytes);
 
-/* From the first digit that is not 0 to the last such. */
-static char *
-significant_digits(const char *number)
-{
-	char *digits = palloc(strlen(number) + 1);
-	size_t length = 0;
-
-	for (; *number != '\0' && *number != 'e'; number++)
-	{
-		if (isdigit((unsigned char) *number) && (length > 0 || *number != '0'))
-			digits[length++] = *number;
-	}
-	while (length > 0 && digits[length - 1] == '0')
-		length--;
-	digits[length] = '\0';
-	return digits;
-}
-
-/* Jansson would round a number that no double holds, and refuse a whole one that only a double
- * does. */
+/* Jansson would round a number that no double holds, and refuse a whole one beyond 64 bits. */
 static bool
 copy_number(Encoder *encoder, Bytes number, StringInfo out)
 {
@@ -48,8 +28,7 @@ copy_number(Encoder *encoder, Bytes number, StringInfo out)
 		return true;
 	if (strchr(text, '.') == NULL)
 		appendStringInfoString(out, ".0");
-	return strcmp(significant_digits(text),
-				  significant_digits(double_to_shortest_decimal(strtod(text, NULL)))) == 0 ||
+	return decimal_survives_as_double(text) ||
 		   refuse(encoder->refusal, encoder->column, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE,
 				  "Round the number, make it a string, or drop option \"remote_type\".",
 				  "The number %s is neither a 64-bit integer nor a double.", remote_text(number));
