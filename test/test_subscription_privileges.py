@@ -1,5 +1,6 @@
 """A subscription shows a role nothing new, and lends no role's rights to another's code."""
 
+import json
 import re
 
 import pytest
@@ -91,6 +92,18 @@ def test_a_new_table_that_the_owner_cannot_read_is_not_sent(db, admin, datastore
     db.execute("CREATE TABLE secrets (id int PRIMARY KEY); INSERT INTO secrets VALUES (1)")
     assert "permission denied for table secrets" in failure(admin, WAIT)
     assert datastore.rows("secrets") == []
+
+
+def test_a_subscription_cannot_name_a_host_a_file_or_a_project(admin):
+    admin.execute(SUBSCRIBE)
+    for call in (
+        "create_subscription('other', 'p', 's', %s)",
+        "alter_subscription('sub', %s)",
+        "set_table_options('sub', 'source', %s)",
+    ):
+        for name in ("endpoint", "\fEmulator_Host", "ca_file", "credentials_path", "project_id"):
+            message = failure(admin, f"SELECT gcsink.{call}", [json.dumps({name: "localhost:1"})])
+            assert "invalid option" in message
 
 
 def test_only_its_owner_changes_a_subscription(db, admin, new_role):
