@@ -81,7 +81,8 @@ def test_commit_does_not_wait_and_a_scan_publishes(db, bq, way):
 def test_a_stage_is_published_when_it_is_due(db, bq, way, options):
     create_table(db, "id int", **(options_of(way, bq) | options))
     db.execute("INSERT INTO t VALUES (1), (2), (3)")
-    wait_until(lambda: column(bq) == [1, 2, 3])
+    # The default intervals would publish them after 60 s.
+    wait_until(lambda: column(bq) == [1, 2, 3], 55)
 
 
 def test_a_pending_stream_shows_whole_transactions(db, bq, control):
