@@ -26,6 +26,39 @@ static StreamTable *last_table = NULL;
 static bool was_unreadable = false; /* of the next change */
 
 /*
+ * A run of one table's changes shares a transaction for its look-ups.  It must end before anything
+ * is pumped, recorded or reloaded.
+ */
+static struct
+{
+	StreamTable *table; /* NULL if there is no run */
+	Lookup *lookup;
+	MemoryContext row_context;
+} run;
+
+static void
+begin_run(StreamTable *table)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	worker_begin();
+	run.table = table;
+	run.lookup = lookup_begin(table, table->layout, NULL);
+	run.row_context =
+		AllocSetContextCreate(CurrentMemoryContext, "gcsink current row", ALLOCSET_DEFAULT_SIZES);
+	MemoryContextSwitchTo(caller);
+}
+
+static inline void
+end_run(void)
+{
+	if (likely(run.table == NULL))
+		return;
+	run.table = NULL;
+	worker_commit(false);
+}
+
+/*
  * A commit is in the WAL before it is visible, and for long if it waits for a standby.  Until then
  * it may yet be lost in a failover, and the copy and look-ups would not see it.
  */
@@ -36,6 +69,7 @@ await_visibility(void)
 	{
 		TimestampTz next;
 
+		end_run();
 		stream.wants_flush = true;
 		next = progress_pump();
 		worker_wait(
@@ -47,14 +81,9 @@ await_visibility(void)
 static bool
 had_other_key(const TableState *state, Bytes description)
 {
-	const TableDesc *then = table_decode(description);
-	const TableDesc *now = table_decode(state->setup.description);
-	bool differs = then->key_count != now->key_count;
-
-	for (int i = 0; i < now->key_count && !differs; i++)
-		differs = then->columns[then->key[i]].number != now->columns[now->key[i]].number;
-	return differs && state->setup.description.len > 0 && !state->is_append &&
-		   option_text(state->setup.options, "key_columns", NULL) == NULL;
+	return state->setup.description.len > 0 && !state->is_append &&
+		   option_text(state->setup.options, "key_columns", NULL) == NULL &&
+		   !tables_share_key(table_decode(description), table_decode(state->setup.description));
 }
 
 static void
@@ -209,24 +238,30 @@ may_outlast_source(const StreamTable *table)
 static void
 put_current_row(StreamTable *table, RowChange *change, Stamp stamp)
 {
+	MemoryContext previous;
 	Source *source;
-	Lookup *lookup;
 	Value *current;
 	bool recalls;
 
-	worker_begin();
-	lookup = lookup_begin(table, table->layout, NULL);
-	current = lookup != NULL ? lookup_row(lookup, change->new_row, &source) : NULL;
-	recalls = current == NULL && (lookup == NULL || may_outlast_source(table));
+	if (run.table == NULL)
+		begin_run(table);
+	previous = MemoryContextSwitchTo(run.row_context);
+	current = run.lookup != NULL
+				  ? lookup_row(run.lookup, change->new_row, table->partition, &source)
+				  : NULL;
+	recalls = current == NULL && (run.lookup == NULL || may_outlast_source(table));
 	if (current != NULL)
 	{
 		take_current_values(table->layout, change->new_row, source->table, current);
 		put_change(table, change, stamp);
 	}
-	worker_commit(false);
+	MemoryContextSwitchTo(previous);
+	MemoryContextReset(run.row_context);
 	if (current != NULL)
 		return;
 
+	if (recalls)
+		end_run();
 	if (recalls && recall_values(table, change->new_row, change->old_row))
 		put_change(table, change, stamp);
 	else if (change->old_row != NULL)
@@ -311,6 +346,7 @@ note_partition(const Record *record)
 	if (!option_is(state->setup.options, "on_detach", "delete") || state->is_shared ||
 		is_recorded_partition(table, partition))
 		return;
+	end_run();
 	tables_refresh(table->relation);
 	if (!state->known || state->waiting || is_recorded_partition(table, partition))
 		return;
@@ -357,6 +393,9 @@ apply_change(const Record *record)
 	if (unlikely(table == NULL || table->relation != record->table_id))
 		table = last_table = tables_find(record->table_id);
 
+	if (table != run.table || table->checked_version != stream.catalog_version ||
+		record->operation > OPERATION_DELETE)
+		end_run();
 	table_check_rights(table);
 	stream.at_hand = table;
 	if (table->state.known && !table->state.waiting && !is_in_copy(&table->state) &&
@@ -369,7 +408,10 @@ apply_change(const Record *record)
 	}
 	*last = stamp;
 	if (table->writer != NULL && writer_is_full(table->writer))
+	{
+		end_run();
 		progress_make_room();
+	}
 }
 
 void
@@ -395,6 +437,7 @@ apply_frame(Bytes frame)
 				stream.put.end_lsn = Max(stream.put.end_lsn, transaction.end_lsn);
 				break;
 			case OPERATION_TABLE:
+				end_run();
 				describe_table(&record);
 				break;
 			case OPERATION_PARTITION:
@@ -409,5 +452,6 @@ apply_frame(Bytes frame)
 				break;
 		}
 	}
+	end_run();
 	stream.at_hand = NULL;
 }

@@ -4,7 +4,9 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
 #include "access/htup_details.h"
+#include "access/relscan.h"
 #include "access/sysattr.h"
 #include "access/table.h"
 #include "access/tableam.h"
@@ -155,6 +157,15 @@ convert_key_part(void *argument)
 	part->datum = value_to_datum(part->codec, &part->text, &isnull);
 }
 
+/* The usual key cannot be refused, and so needs no subtransaction. */
+static bool
+is_plain_integer(Oid type_now, const ValueType *type, const Value *value)
+{
+	return value->form == VALUE_INTEGER && ((type_now == INT8OID && type->kind == KIND_INT64) ||
+											(type_now == INT4OID && type->kind == KIND_INT32 &&
+											 value->integer == (int32) value->integer));
+}
+
 /*
  * By way of text, since the columns may have been retyped.  NULL if a part has no value.  The parts
  * that today's type refuses, as after the renaming of an enum label, are added to *refused.
@@ -173,6 +184,12 @@ key_datums(const Lookup *lookup, const Value *key, Bitmapset **refused)
 
 		if (value->form == VALUE_NULL || value->form == VALUE_ABSENT)
 			return NULL;
+		if (is_plain_integer(lookup->types[i], &layout->columns[layout->key[i]].type, value))
+		{
+			datums[i] = lookup->types[i] == INT8OID ? Int64GetDatum(value->integer)
+													: Int32GetDatum((int32) value->integer);
+			continue;
+		}
 		initStringInfo(&text);
 		value_append_text(&text, &layout->columns[layout->key[i]].type, value);
 		part.text = value_text(bytes_of_buffer(&text));
@@ -181,43 +198,6 @@ key_datums(const Lookup *lookup, const Value *key, Bitmapset **refused)
 		datums[i] = part.datum;
 	}
 	return datums;
-}
-
-typedef struct Match
-{
-	Oid partition;
-	ItemPointerData place;
-} Match;
-
-/* The rows whose key is equal to SQL.  There are several if that is not how its index compares. */
-static List *
-find_rows(const Lookup *lookup, const Value *key)
-{
-	MemoryContext caller = CurrentMemoryContext;
-	RoleSwitch previous = role_assume(lookup->owner);
-	Bitmapset *refused = NULL;
-	Datum *datums = key_datums(lookup, key, &refused);
-	List *matches = NIL;
-	uint64 count = 0;
-
-	SPI_connect();
-	if (datums != NULL && refused == NULL &&
-		SPI_execute_plan(lookup->table->lookup_plan, datums, NULL, true, 0) > 0)
-		count = SPI_processed;
-	MemoryContextSwitchTo(caller);
-	for (uint64 i = 0; i < count; i++)
-	{
-		Match *match = palloc(sizeof(Match));
-		Datum values[2];
-		bool nulls[2];
-
-		heap_deform_tuple(SPI_tuptable->vals[i], SPI_tuptable->tupdesc, values, nulls);
-		*match = (Match){DatumGetObjectId(values[0]), *(ItemPointer) DatumGetPointer(values[1])};
-		matches = lappend(matches, match);
-	}
-	SPI_finish();
-	role_restore(previous);
-	return matches;
 }
 
 static Bytes
@@ -254,50 +234,133 @@ is_spelled_alike(const Lookup *lookup, const Value *key, const TableDesc *now, c
 	return bytes_equal(spell_key(lookup, key), spell_key(lookup, own));
 }
 
+/* NULL unless the row is published, and is the one with this key. */
 static Value *
-read_row(Oid partition_id, ItemPointer place, Source **source)
+convert_match(const Lookup *lookup, const Value *key, Source *source, TupleTableSlot *slot)
+{
+	Value *row = palloc(sizeof(Value) * source->table->column_count);
+
+	return source_convert_row(source, source_keep_row(source, slot), row) &&
+				   is_spelled_alike(lookup, key, source->table, row)
+			   ? row
+			   : NULL;
+}
+
+/* NULL if no row can have the key. */
+static Datum *
+search_datums(const Lookup *lookup, const Value *key)
+{
+	RoleSwitch previous = role_assume(lookup->owner);
+	Bitmapset *refused = NULL;
+	Datum *datums = key_datums(lookup, key, &refused);
+
+	role_restore(previous);
+	return refused == NULL ? datums : NULL;
+}
+
+static Value *
+read_by_index(const Lookup *lookup, const Value *key, const Datum *datums, Relation partition,
+			  Source *source)
+{
+	Relation index = index_open(source->key_index, AccessShareLock);
+	ScanKeyData keys[INDEX_MAX_KEYS];
+	SysScanDesc scan;
+	Value *row = NULL;
+
+	for (int i = 0; i < lookup->layout->key_count; i++)
+	{
+		Oid type = index->rd_opcintype[i];
+		Oid equals = get_opfamily_member(index->rd_opfamily[i], type, type, BTEqualStrategyNumber);
+
+		ScanKeyEntryInitialize(&keys[i], 0, index->rd_index->indkey.values[i],
+							   BTEqualStrategyNumber, InvalidOid, index->rd_indcollation[i],
+							   get_opcode(equals), datums[i]);
+	}
+	scan = systable_beginscan(partition, source->key_index, true, GetActiveSnapshot(),
+							  lookup->layout->key_count, keys);
+	if (systable_getnext(scan) != NULL)
+		row = convert_match(lookup, key, source, scan->slot);
+	systable_endscan(scan);
+	index_close(index, NoLock);
+	return row;
+}
+
+static Value *
+read_by_address(const Lookup *lookup, const Value *key, Oid partition_id, ItemPointer address,
+				Source **source)
 {
 	Relation partition = table_open(partition_id, AccessShareLock);
 	TupleTableSlot *slot = table_slot_create(partition, NULL);
-	TupleTableSlot *copy =
-		MakeTupleTableSlot(CreateTupleDescCopy(RelationGetDescr(partition)), &TTSOpsVirtual);
 	Value *row = NULL;
 
 	*source = source_get(stream.sources, partition);
 	if ((*source)->is_published &&
-		table_tuple_fetch_row_version(partition, place, GetActiveSnapshot(), slot))
-	{
-		/* The values must outlast the buffer. */
-		row = palloc(sizeof(Value) * (*source)->table->column_count);
-		if (!source_convert_row(*source, ExecCopySlot(copy, slot), row))
-			row = NULL;
-	}
+		table_tuple_fetch_row_version(partition, address, GetActiveSnapshot(), slot))
+		row = convert_match(lookup, key, *source, slot);
 	ExecDropSingleTupleTableSlot(slot);
 	table_close(partition, NoLock);
 	return row;
 }
 
+/* Several rows can be equal to SQL, if that is not how the key's index compares them. */
+static Value *
+read_by_query(const Lookup *lookup, const Value *key, Datum *datums, Source **source)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	RoleSwitch previous = role_assume(lookup->owner);
+	SPITupleTable *matches;
+	Value *row = NULL;
+
+	SPI_connect();
+	if (SPI_execute_plan(lookup->table->lookup_plan, datums, NULL, true, 0) != SPI_OK_SELECT)
+		elog(ERROR, "could not execute \"%s\"", lookup->table->lookup_sql);
+	matches = SPI_tuptable;
+	role_restore(previous);
+	MemoryContextSwitchTo(caller);
+	for (uint64 i = 0; i < matches->numvals && row == NULL; i++)
+	{
+		Datum values[2];
+		bool nulls[2];
+
+		heap_deform_tuple(matches->vals[i], matches->tupdesc, values, nulls);
+		row = read_by_address(lookup, key, DatumGetObjectId(values[0]),
+							  (ItemPointer) DatumGetPointer(values[1]), source);
+	}
+	SPI_finish();
+	return row;
+}
+
 /* The snapshot is taken after the lock, or a table rewritten meanwhile would look empty. */
 Value *
-lookup_row(Lookup *lookup, const Value *key, Source **source)
+lookup_row(Lookup *lookup, const Value *key, Oid partition_id, Source **source)
 {
+	Datum *datums = search_datums(lookup, key);
+	Relation partition = NULL;
 	Value *row = NULL;
-	List *matches;
-	ListCell *cell;
+
+	if (datums == NULL)
+		return NULL;
+	if (!lookup->is_partitioned)
+		partition_id = lookup->table->relation;
+	if (OidIsValid(partition_id))
+	{
+		partition = try_table_open(partition_id, AccessShareLock);
+		if (partition == NULL)
+			return NULL;
+		*source = source_get(stream.sources, partition);
+	}
 
 	PushActiveSnapshot(GetLatestSnapshot());
 	progress_note_read();
-	matches = find_rows(lookup, key);
-	foreach (cell, matches)
-	{
-		Match *match = lfirst(cell);
-
-		row = read_row(match->partition, &match->place, source);
-		if (row != NULL && is_spelled_alike(lookup, key, (*source)->table, row))
-			break;
-		row = NULL;
-	}
+	if (partition == NULL)
+		row = read_by_query(lookup, key, datums, source);
+	else if ((*source)->root == lookup->table->relation)
+		row = tables_share_key((*source)->table, lookup->layout)
+				  ? read_by_index(lookup, key, datums, partition, *source)
+				  : read_by_query(lookup, key, datums, source);
 	PopActiveSnapshot();
+	if (partition != NULL)
+		table_close(partition, NoLock);
 	return row;
 }
 

@@ -64,7 +64,8 @@ delete_vanished_rows(StreamTable *table)
 		Source *source;
 
 		done = row == NULL;
-		if (!done && lookup_row(lookup, row, &source) == NULL && has_vanished(table, lookup, row))
+		if (!done && lookup_row(lookup, row, InvalidOid, &source) == NULL &&
+			has_vanished(table, lookup, row))
 			table_put_read(table, NULL, OPERATION_DELETE, row, true);
 	}
 	worker_commit(false);
@@ -188,7 +189,7 @@ send_again(StreamTable *table, Bytes frame, bool delete_anywhere)
 		Value *current;
 
 		record_read_rows(&record, layout, new_row, old_row);
-		current = lookup_row(lookup, row, &source);
+		current = lookup_row(lookup, row, InvalidOid, &source);
 		if (current != NULL)
 		{
 			table_use_layout(table, NULL, source->description);

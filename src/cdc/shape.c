@@ -141,6 +141,16 @@ table_column_by_number(const TableDesc *table, AttrNumber number)
 	return NULL;
 }
 
+bool
+tables_share_key(const TableDesc *a, const TableDesc *b)
+{
+	bool same = a->key_count == b->key_count;
+
+	for (int i = 0; i < a->key_count && same; i++)
+		same = a->columns[a->key[i]].number == b->columns[b->key[i]].number;
+	return same;
+}
+
 /* NULL if the column has been dropped, and the destination has no place for it any more. */
 static const char *
 recorded_name(const TableSetup *setup, const TableDesc *recorded, const Column *column)

@@ -87,6 +87,9 @@ extern bool names_include(List *names, const char *name);
 /* NULL if there is none. */
 extern Column *table_column_by_number(const TableDesc *table, AttrNumber number);
 
+/* Are their keys the same columns, by number and in the same order? */
+extern bool tables_share_key(const TableDesc *a, const TableDesc *b);
+
 /* Raises unless the options that only subscriptions have are valid. */
 extern void shape_validate_options(const Sink *sink, List *options);
 

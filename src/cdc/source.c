@@ -204,8 +204,8 @@ describe_key(Source *source, Relation relation)
 
 	source->has_identity = logs_whole_row || OidIsValid(identity);
 	table->key = palloc(sizeof(int) * INDEX_MAX_KEYS);
-	table->key_count =
-		index_columns(source, OidIsValid(identity) ? identity : relation->rd_pkindex, table->key);
+	source->key_index = OidIsValid(identity) ? identity : relation->rd_pkindex;
+	table->key_count = index_columns(source, source->key_index, table->key);
 	source->in_identity = palloc(sizeof(bool) * table->column_count);
 	for (int i = 0; i < table->column_count; i++)
 		source->in_identity[i] =
@@ -388,6 +388,12 @@ source_convert_row(Source *source, TupleTableSlot *slot, Value *row)
 		datum_into_value(source->codecs[i], slot->tts_values[source->indexes[i]],
 						 slot->tts_isnull[source->indexes[i]], &row[i]);
 	return true;
+}
+
+TupleTableSlot *
+source_keep_row(Source *source, TupleTableSlot *slot)
+{
+	return ExecCopySlot(source->new_slot, slot);
 }
 
 bool

@@ -28,6 +28,7 @@ typedef struct Source
 
 	bool *in_identity; /* per column: is its old value logged? */
 	bool has_identity;
+	Oid key_index;	   /* that of the description's key, if it has one */
 	Oid partition;	   /* InvalidOid unless it is one */
 	bool is_announced; /* the plugin has named the partition to its reader */
 	bool is_readable;  /* the plugin has found that its subscription's owner may read the table */
@@ -58,6 +59,9 @@ extern bool source_convert_change(Source *source, Operation *operation, HeapTupl
 
 /* The same for a row that is read from the table. */
 extern bool source_convert_row(Source *source, TupleTableSlot *slot, Value *row);
+
+/* A copy whose values outlast the buffer, until the next. */
+extern TupleTableSlot *source_keep_row(Source *source, TupleTableSlot *slot);
 
 /* Has the WAL left out an unchanged TOAST value of this new row? */
 extern bool row_lacks_value(const Value *row, int column_count);

@@ -94,6 +94,7 @@ typedef struct Stream
 	Connection *connection;
 	SourceCache *sources;
 	HTAB *tables;
+	uint64 catalog_version;		 /* rises with each invalidation */
 	MemoryContext state_context; /* holds what every TableState points to */
 	List *writing;				 /* the tables that have a writer */
 	List *working;				 /* those with a copy, a sweep or the like still to do */
@@ -184,8 +185,11 @@ typedef struct Lookup Lookup;
  */
 extern Lookup *lookup_begin(StreamTable *table, const TableDesc *layout, Destination *destination);
 
-/* The published row that has this key now, laid out as *source says, or NULL. */
-extern Value *lookup_row(Lookup *lookup, const Value *key, Source **source);
+/*
+ * The published row that has this key now, laid out as *source says, or NULL.  With a valid
+ * partition, only that is searched.  Valid until the next look-up.
+ */
+extern Value *lookup_row(Lookup *lookup, const Value *key, Oid partition, Source **source);
 
 /* False if the key can only be that of a partition which has been detached or dropped. */
 extern bool lookup_has_place_for(Lookup *lookup, const Value *key);

@@ -16,7 +16,6 @@
 #include "delivery/worker.h"
 
 static bool catalogs_changed = false;
-static uint64 catalog_version = 1;
 
 StreamTable *
 tables_find(Oid relation)
@@ -188,14 +187,13 @@ static void
 note_relation_change(Datum argument, Oid relation)
 {
 	catalogs_changed = true;
-	catalog_version++;
+	stream.catalog_version++;
 }
 
 static void
 note_catalog_change(Datum argument, int cache, uint32 hash)
 {
-	catalogs_changed = true;
-	catalog_version++;
+	note_relation_change(argument, InvalidOid);
 }
 
 void
@@ -206,6 +204,7 @@ tables_begin(void)
 	CacheRegisterRelcacheCallback(note_relation_change, (Datum) 0);
 	for (size_t i = 0; i < lengthof(caches); i++)
 		CacheRegisterSyscacheCallback(caches[i], note_catalog_change, (Datum) 0);
+	stream.catalog_version = 1;
 	stream.state_context =
 		AllocSetContextCreate(TopMemoryContext, "gcsink tables", ALLOCSET_DEFAULT_SIZES);
 	stream.tables = hash_create(
@@ -262,10 +261,10 @@ table_check_rights(StreamTable *table)
 {
 	bool can_read;
 
-	if (likely(table->checked_version == catalog_version))
+	if (likely(table->checked_version == stream.catalog_version))
 		return;
 	worker_begin();
-	table->checked_version = catalog_version;
+	table->checked_version = stream.catalog_version;
 	can_read = check_can_read(table->relation, stream.subscription->owner);
 	worker_commit(false);
 	if (!can_read)

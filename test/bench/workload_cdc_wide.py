@@ -10,16 +10,21 @@ from bench.workload_cdc import deliver, read_slot, subscribe
 KEYED = {name: each for name, each in CONTENDERS.items() if "write_mode" not in each.options}
 ROWS_PER_TRANSACTION = 1000
 TABLES = 1000
+PARTITIONS = 200
 
 # Large enough for the TOAST table, and too random to be compressed.
 LARGE_VALUE = "SELECT string_agg(md5(g || '.' || i), '') FROM generate_series(1, 80) i"
 
 
-def create_table(db, name, shape, rows):
+def create_table(db, name, shape, rows, partitions=0):
+    quiet = "WITH (autovacuum_enabled = false)"
     db.execute(
         f"CREATE TABLE {name} ({shape.definition}, changes integer DEFAULT 0, PRIMARY KEY (id))"
-        " WITH (autovacuum_enabled = false)"
+        + (" PARTITION BY HASH (id)" if partitions else quiet)
     )
+    for number in range(partitions):
+        bounds = f"WITH (MODULUS {partitions}, REMAINDER {number})"
+        db.execute(f"CREATE TABLE {name}{number} PARTITION OF {name} FOR VALUES {bounds} {quiet}")
     db.execute(f"INSERT INTO {name} {shape.select(1, rows)}")
 
 
@@ -101,6 +106,14 @@ def cdc_toast(db, run):
     backlog(db, run, "CDC, updates beside an unchanged 2.5 kB", in_transactions(run.rows, UPDATE))
 
 
+def cdc_toast_partitions(db, run):
+    run = replace(run, rows=run.rows // 10)
+    shape = Shape(run.shape.columns | {"body": ("text", LARGE_VALUE)})
+    create_table(db, "source", shape, run.rows, partitions=PARTITIONS)
+    title = f"CDC, updates beside an unchanged 2.5 kB, in {PARTITIONS} partitions"
+    backlog(db, run, title, in_transactions(run.rows, UPDATE))
+
+
 def create_tables(db, shape, rows_each):
     for number in range(TABLES):
         create_table(db, f"source{number}", shape, rows_each)
@@ -134,4 +147,12 @@ def cdc_tables_copy(db, run):
     report(f"Subscribing to tables of {rows_each} rows, each counted as one", TABLES, None, samples)
 
 
-ON_REQUEST = [cdc_updates, cdc_deletes, cdc_hot_key, cdc_toast, cdc_tables, cdc_tables_copy]
+ON_REQUEST = [
+    cdc_updates,
+    cdc_deletes,
+    cdc_hot_key,
+    cdc_toast,
+    cdc_toast_partitions,
+    cdc_tables,
+    cdc_tables_copy,
+]
