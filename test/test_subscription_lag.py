@@ -1,5 +1,6 @@
 """What happens to a table before its subscription has caught up leaves no wrong row behind."""
 
+import re
 from contextlib import contextmanager
 
 import pytest
@@ -177,3 +178,20 @@ def test_another_replica_identity_for_a_while(db, service):
         db.execute("INSERT INTO t VALUES (3, 30); DELETE FROM t WHERE id = 1")
         db.execute("ALTER TABLE t REPLICA IDENTITY DEFAULT")
     assert subscription.check() == 3
+
+
+def test_bounds_run_no_function_as_a_stronger_role(db, new_role, bigtable):
+    owner, start = new_role(), db.cluster.log_position()
+    db.execute(f"GRANT CREATE ON SCHEMA public TO {owner.name}")
+    owner.execute("""
+        CREATE FUNCTION trap() RETURNS int IMMUTABLE LANGUAGE plpgsql
+            AS $$BEGIN RAISE LOG 'trap ran as %', current_user; RETURN 0; END$$;
+        CREATE TABLE p (id int) PARTITION BY RANGE ((id + trap()));
+        CREATE TABLE p1 PARTITION OF p (PRIMARY KEY (id)) FOR VALUES FROM (0) TO (10);
+        CREATE TABLE p2 PARTITION OF p (PRIMARY KEY (id)) FOR VALUES FROM (10) TO (20);
+        INSERT INTO p VALUES (1), (11)""")
+    subscription = Subscription(db, bigtable, "TABLE p1, p2").wait()
+    owner.execute("TRUNCATE p1")
+    subscription.wait()
+    assert list(bigtable.rows("p")) == [b"11"]
+    assert set(re.findall(r"LOG:  trap ran as (\w+)", db.cluster.log(start))) == {owner.name}

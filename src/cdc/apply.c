@@ -8,6 +8,7 @@
 #include "access/transam.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
+#include "nodes/makefuncs.h"
 #include "storage/procarray.h"
 #include "utils/inval.h"
 #include "utils/memutils.h"
@@ -369,9 +370,11 @@ apply_truncate(StreamTable *table, const Record *record, Stamp stamp)
 	recall_forget();
 	if (operation == OPERATION_TRUNCATE && !table->shape->marks_deletes)
 		reconcile_truncate(table, destination, stamp);
-	else if (!reconcile_truncate_partitions(
-				 table, operation == OPERATION_TRUNCATE ? NULL : plugin_read_bounds(record), stamp,
-				 transaction.commit_time))
+	else if (!reconcile_truncate_partitions(table,
+											operation == OPERATION_TRUNCATE
+												? makeBoolConst(true, false)
+												: plugin_read_bounds(record),
+											stamp, transaction.commit_time))
 	{
 		request_sweep(table);
 		return;

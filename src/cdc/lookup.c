@@ -453,7 +453,8 @@ lookup_has_place_for(Lookup *lookup, const Value *key)
 	return found;
 }
 
-/* Has a column been retyped since the bounds were made, or has something that they use gone? */
+/* Has a column been retyped since the bounds were made, or the parent of a hash partition dropped?
+ */
 static bool
 is_outdated(Node *node, void *root)
 {
@@ -462,15 +463,9 @@ is_outdated(Node *node, void *root)
 	if (IsA(node, Var))
 		return ((Var *) node)->vartype !=
 			   get_atttype(RelationGetRelid((Relation) root), ((Var *) node)->varattno);
-	if (IsA(node, FuncExpr))
-	{
-		const FuncExpr *call = (FuncExpr *) node;
-
-		if (!SearchSysCacheExists1(PROCOID, ObjectIdGetDatum(call->funcid)) ||
-			(call->funcid == F_SATISFIES_HASH_PARTITION &&
-			 !SearchSysCacheExists1(RELOID, linitial_node(Const, call->args)->constvalue)))
-			return true;
-	}
+	if (IsA(node, FuncExpr) && ((FuncExpr *) node)->funcid == F_SATISFIES_HASH_PARTITION &&
+		!SearchSysCacheExists1(RELOID, linitial_node(Const, ((FuncExpr *) node)->args)->constvalue))
+		return true;
 	return expression_tree_walker(node, is_outdated, root);
 }
 

@@ -249,7 +249,8 @@ send_truncated_bounds(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, O
 		last = relations[i];
 		bounds = lappend(bounds, partition_bounds(RelationGetRelid(last)));
 	}
-	text = value_text(bytes_of_string(nodeToString(make_orclause(bounds))));
+	text = value_text(bytes_of_string(
+		nodeToString(list_member_ptr(bounds, NULL) ? NULL : make_orclause(bounds))));
 	begin_change(decoding, txn, source_get(plugin->sources, last), NULL);
 	record_write_change(decoding->out, OPERATION_TRUNCATE_PARTITION, root, 1, &text, NULL);
 	OutputPluginWrite(decoding, true);

@@ -101,12 +101,12 @@ bool
 reconcile_truncate_partitions(StreamTable *table, Node *bounds, Stamp stamp,
 							  TimestampTz commit_time)
 {
-	RemoteScan *scan = begin_sweep(table);
+	RemoteScan *scan = bounds != NULL ? begin_sweep(table) : NULL;
 	SourceChange deletion = {OPERATION_DELETE, NULL, NULL, stamp, commit_time, true};
 	bool can_tell;
 
 	if (scan == NULL)
-		return true;
+		return false;
 	table_use_layout(table, NULL, scan->description);
 	CRASH_POINT("before_truncate");
 	do

@@ -6,6 +6,7 @@
 
 #include "access/htup_details.h"
 #include "catalog/partition.h"
+#include "catalog/pg_partitioned_table.h"
 #include "executor/executor.h"
 #include "lib/ilist.h"
 #include "nodes/makefuncs.h"
@@ -407,15 +408,34 @@ row_lacks_value(const Value *row, int column_count)
 	return false;
 }
 
+/* Merely loading such a partition key can run functions of the table's owner. */
+static bool
+any_partitions_by_expression(List *tables)
+{
+	bool found = false;
+	ListCell *cell;
+
+	foreach (cell, tables)
+	{
+		HeapTuple tuple = SearchSysCacheCopy1(PARTRELID, ObjectIdGetDatum(lfirst_oid(cell)));
+
+		found |= !heap_attisnull(tuple, Anum_pg_partitioned_table_partexprs, NULL);
+	}
+	return found;
+}
+
 /* RelationGetPartitionQual() would have decoding wait for whoever has locked the parent today. */
 Expr *
 partition_bounds(Oid partition)
 {
 	List *ancestors = get_partition_ancestors(partition);
-	Relation root = RelationIdGetRelation(llast_oid(ancestors));
 	List *bounds = NIL;
+	Relation root;
 	ListCell *cell;
 
+	if (any_partitions_by_expression(ancestors))
+		return NULL;
+	root = RelationIdGetRelation(llast_oid(ancestors));
 	foreach (cell, ancestors)
 	{
 		Relation parent = RelationIdGetRelation(lfirst_oid(cell));

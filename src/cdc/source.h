@@ -66,7 +66,10 @@ extern TupleTableSlot *source_keep_row(Source *source, TupleTableSlot *slot);
 /* Has the WAL left out an unchanged TOAST value of this new row? */
 extern bool row_lacks_value(const Value *row, int column_count);
 
-/* What the rows of a partition satisfy, over the columns of its root.  It takes no lock. */
+/*
+ * What the rows of a partition satisfy, over the columns of its root; NULL if a partition key has
+ * an expression.  It takes no lock.
+ */
 extern Expr *partition_bounds(Oid partition);
 
 #endif
