@@ -195,3 +195,14 @@ def test_bounds_run_no_function_as_a_stronger_role(db, new_role, bigtable):
     subscription.wait()
     assert list(bigtable.rows("p")) == [b"11"]
     assert set(re.findall(r"LOG:  trap ran as (\w+)", db.cluster.log(start))) == {owner.name}
+
+
+def test_a_truncated_table_that_leaves_and_is_altered_holds_up_no_other(db, bigtable):
+    db.execute("CREATE TABLE t (id int PRIMARY KEY)")
+    db.execute("CREATE TABLE q (k int, id int, PRIMARY KEY (k, id)) PARTITION BY LIST (k)")
+    db.execute("CREATE TABLE q1 PARTITION OF q DEFAULT; INSERT INTO q VALUES (1, 1)")
+    subscription = Subscription(db, bigtable, "TABLE q, t")
+    with lagging(subscription):
+        db.execute("TRUNCATE q1; ALTER PUBLICATION s DROP TABLE q")
+        db.execute("ALTER TABLE q ALTER id TYPE text; INSERT INTO t VALUES (1)")
+    assert subscription.check("t") == 1

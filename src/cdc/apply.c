@@ -219,13 +219,12 @@ may_outlast_source(const StreamTable *table)
 {
 	bool is_partition = OidIsValid(table->partition);
 	Oid id = is_partition ? table->partition : table->relation;
-	Relation partition = try_table_open(id, AccessShareLock);
-	const Source *source = partition != NULL ? source_get(stream.sources, partition) : NULL;
+	Source *source;
+	Relation partition = source_open(stream.sources, id, table->relation, &source);
 
-	if (partition != NULL)
-		table_close(partition, NoLock);
-	if (source == NULL || source->root != table->relation)
+	if (partition == NULL)
 		return !is_partition || !option_is(table->state.setup.options, "on_detach", "delete");
+	table_close(partition, NoLock);
 	return !(source->publishes[OPERATION_TRUNCATE] &&
 			 follows_truncate(table,
 							  is_partition ? OPERATION_TRUNCATE_PARTITION : OPERATION_TRUNCATE)) &&

@@ -90,14 +90,20 @@ subscription_outrank_others(const Subscription *subscription)
 				  PARAM_INT(subscription->id));
 }
 
+static void
+require_argument(FunctionCallInfo fcinfo, int number, const char *what)
+{
+	if (PG_ARGISNULL(number))
+		ereport(ERROR, errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+				errmsg("%s must not be null", what));
+}
+
 char *
 name_argument(FunctionCallInfo fcinfo, int number, const char *what)
 {
 	char *name;
 
-	if (PG_ARGISNULL(number))
-		ereport(ERROR, errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
-				errmsg("%s must not be null", what));
+	require_argument(fcinfo, number, what);
 	name = text_to_cstring(PG_GETARG_TEXT_PP(number));
 	if (*name == '\0' || strlen(name) >= NAMEDATALEN)
 		ereport(ERROR, errcode(ERRCODE_INVALID_NAME), errmsg("invalid %s \"%s\"", what, name),
@@ -108,9 +114,7 @@ name_argument(FunctionCallInfo fcinfo, int number, const char *what)
 bool
 bool_argument(FunctionCallInfo fcinfo, int number, const char *what)
 {
-	if (PG_ARGISNULL(number))
-		ereport(ERROR, errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
-				errmsg("%s must not be null", what));
+	require_argument(fcinfo, number, what);
 	return PG_GETARG_BOOL(number);
 }
 

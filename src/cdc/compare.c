@@ -332,7 +332,7 @@ static void
 scan_remote(Comparison *comparison, Side side)
 {
 	RemoteScan *scan = remote_scan_begin(comparison->destination, comparison->relation,
-										 side == SIDE_REMOTE, KEY_AS_ADDRESS);
+										 side == SIDE_REMOTE, KEY_AS_ADDRESS, false);
 	MemoryContext previous;
 	Value *row;
 
@@ -471,7 +471,7 @@ compare_table(const Subscription *subscription, Oid relation, Shape *shape,
 	Comparison comparison = {subscription, relation, shape, destination, receiver, argument};
 
 	comparison.keyed = compared_layout(shape);
-	comparison.sources = source_cache_create(list_make1(pstrdup(subscription->publication)));
+	comparison.sources = source_cache_of(subscription->publication);
 	comparison.sort = tuplesort_begin_datum(BYTEAOID, ByteaLessOperator, InvalidOid, false,
 											maintenance_work_mem, NULL, TUPLESORT_NONE);
 	comparison.row_context =

@@ -202,16 +202,12 @@ record_copied(const CopyCursor *cursor)
 static bool
 copy_range(StreamTable *table, CopyCursor *cursor)
 {
-	Relation partition = try_table_open(cursor->partition, AccessShareLock);
-	Source *source = partition != NULL ? source_get(stream.sources, partition) : NULL;
+	Source *source;
+	Relation partition = source_open(stream.sources, cursor->partition, table->relation, &source);
 	bool in_one_go;
 
-	if (source == NULL || source->root != table->relation)
-	{
-		if (partition != NULL)
-			table_close(partition, NoLock);
+	if (partition == NULL)
 		return true;
-	}
 	if (cursor->filenode != partition->rd_rel->relfilenode)
 		rewind_cursor(cursor, partition);
 

@@ -94,7 +94,7 @@ GCSINK_SQL_FUNCTION(gcsink_create_foreign_tables)
 	Subscription *subscription = subscription_require(text_to_cstring(PG_GETARG_TEXT_PP(0)));
 	char *schema = text_to_cstring(PG_GETARG_TEXT_PP(1));
 	Connection *connection = subscription_connection(subscription);
-	SourceCache *sources = source_cache_create(list_make1(pstrdup(subscription->publication)));
+	SourceCache *sources = source_cache_of(subscription->publication);
 	Rows rows = catalog_query("SELECT * FROM gcsink.subscribed_tables"
 							  " WHERE subscription = $1 AND published ORDER BY default_name",
 							  PARAM_INT(subscription->id));

@@ -336,7 +336,7 @@ lookup_row(Lookup *lookup, const Value *key, Oid partition_id, Source **source)
 {
 	Datum *datums = search_datums(lookup, key);
 	Relation partition = NULL;
-	Value *row = NULL;
+	Value *row;
 
 	if (datums == NULL)
 		return NULL;
@@ -344,20 +344,17 @@ lookup_row(Lookup *lookup, const Value *key, Oid partition_id, Source **source)
 		partition_id = lookup->table->relation;
 	if (OidIsValid(partition_id))
 	{
-		partition = try_table_open(partition_id, AccessShareLock);
+		partition = source_open(stream.sources, partition_id, lookup->table->relation, source);
 		if (partition == NULL)
 			return NULL;
-		*source = source_get(stream.sources, partition);
 	}
 
 	PushActiveSnapshot(GetLatestSnapshot());
 	progress_note_read();
-	if (partition == NULL)
+	if (partition != NULL && tables_share_key((*source)->table, lookup->layout))
+		row = read_by_index(lookup, key, datums, partition, *source);
+	else
 		row = read_by_query(lookup, key, datums, source);
-	else if ((*source)->root == lookup->table->relation)
-		row = tables_share_key((*source)->table, lookup->layout)
-				  ? read_by_index(lookup, key, datums, partition, *source)
-				  : read_by_query(lookup, key, datums, source);
 	PopActiveSnapshot();
 	if (partition != NULL)
 		table_close(partition, NoLock);

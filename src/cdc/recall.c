@@ -120,6 +120,13 @@ remember(StreamTable *table, const Value *row, bool exists)
 	return entry->frame.len;
 }
 
+static void
+limit_memory(void)
+{
+	if (context != NULL && MemoryContextMemAllocated(context, true) > RECALL_BYTES)
+		recall_forget();
+}
+
 void
 recall_note(StreamTable *table, const Value *new_row, const Value *old_row)
 {
@@ -127,8 +134,7 @@ recall_note(StreamTable *table, const Value *new_row, const Value *old_row)
 		remember(table, old_row, false);
 	if (new_row != NULL)
 		remember(table, new_row, true);
-	if (MemoryContextMemAllocated(context, true) > RECALL_BYTES)
-		recall_forget();
+	limit_memory();
 }
 
 /* Until the read says otherwise, the key counts as missing. */
@@ -230,6 +236,7 @@ recall_values(StreamTable *table, Value *new_row, const Value *old_row)
 	Bytes frame;
 	bool is_new;
 
+	limit_memory();
 	if (table->remembered == NULL)
 		begin_remembering(table);
 	read_ahead(table, key);

@@ -72,7 +72,7 @@ delete_vanished_rows(StreamTable *table)
 	return done;
 }
 
-/* NULL if the table has been dropped. */
+/* NULL if the table has been dropped, or has left and been altered, which no check follows. */
 static RemoteScan *
 begin_sweep(StreamTable *table)
 {
@@ -87,7 +87,7 @@ begin_sweep(StreamTable *table)
 	MemoryContextSwitchTo(context);
 	shape = shape_make(setup, stream.connection, setup->description);
 	scan = remote_scan_begin(destination_open(stream.connection, shape->remote), table->relation,
-							 shape->marks_deletes, KEY_AS_ORIGIN);
+							 shape->marks_deletes, KEY_AS_ORIGIN, !table->state.published);
 	worker_commit(false);
 	if (scan == NULL)
 		MemoryContextDelete(context);

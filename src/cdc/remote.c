@@ -22,7 +22,8 @@ orders_events(const Destination *destination, const Column *column)
 }
 
 RemoteScan *
-remote_scan_begin(Destination *destination, Oid relation, bool whole_rows, KeyUse use)
+remote_scan_begin(Destination *destination, Oid relation, bool whole_rows, KeyUse use,
+				  bool altered_ok)
 {
 	const TableDesc *remote = destination->table;
 	Relation root = try_table_open(relation, AccessShareLock);
@@ -50,9 +51,13 @@ remote_scan_begin(Destination *destination, Oid relation, bool whole_rows, KeyUs
 		if (!wanted[i] || column_is_extra(column))
 			continue;
 		if (origin == NULL || !value_types_match(&origin->type, &column->type))
+		{
+			if (altered_ok)
+				return NULL;
 			ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 					errmsg("could not read the destination of table \"%s\"", remote->name),
 					errdetail("The table was altered meanwhile."));
+		}
 		scan->codecs[i] = codecs[origin - local->columns];
 	}
 

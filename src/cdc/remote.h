@@ -28,10 +28,10 @@ typedef struct RemoteScan
 /*
  * Reads the keys or the whole rows, without rows that only mark a delete, and with no metadata but
  * what orders a history.  It lives in the current memory context.  NULL if the source table has
- * been dropped.
+ * been dropped or, with altered_ok, no longer has those columns.
  */
 extern RemoteScan *remote_scan_begin(Destination *destination, Oid relation, bool whole_rows,
-									 KeyUse use);
+									 KeyUse use, bool altered_ok);
 
 /* In a transaction.  Resets the current memory context, and uses it.  NULL at the end. */
 extern Value *remote_scan_next(RemoteScan *scan);

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "access/table.h"
 #include "catalog/partition.h"
 #include "catalog/pg_partitioned_table.h"
 #include "executor/executor.h"
@@ -107,6 +108,12 @@ source_cache_create(List *publication_names)
 	MemoryContextRegisterResetCallback(cache->context, &cache->on_reset);
 	dlist_push_head(&caches, &cache->link);
 	return cache;
+}
+
+SourceCache *
+source_cache_of(const char *publication_name)
+{
+	return source_cache_create(list_make1(pstrdup(publication_name)));
 }
 
 static bool
@@ -291,6 +298,20 @@ source_get(SourceCache *cache, Relation relation)
 		cached->depends_on_others |= has_composite(&source->table->columns[i].type);
 	cached->source = source;
 	return source;
+}
+
+Relation
+source_open(SourceCache *cache, Oid partition_id, Oid root, Source **source)
+{
+	Relation partition = try_table_open(partition_id, AccessShareLock);
+
+	if (partition == NULL)
+		return NULL;
+	*source = source_get(cache, partition);
+	if ((*source)->root == root)
+		return partition;
+	table_close(partition, AccessShareLock);
+	return NULL;
 }
 
 static bool

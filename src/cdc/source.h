@@ -45,9 +45,14 @@ typedef struct SourceCache SourceCache;
 
 /* Lasts as long as the current memory context.  With no publications, all user tables are shown. */
 extern SourceCache *source_cache_create(List *publication_names);
+extern SourceCache *source_cache_of(const char *publication_name);
 
 /* Valid until this is next called for the same table. */
 extern Source *source_get(SourceCache *cache, Relation relation);
+
+/* Locks a table or partition, and gives its Source.  NULL unless it is published under that root.
+ */
+extern Relation source_open(SourceCache *cache, Oid partition_id, Oid root, Source **source);
 
 /*
  * Turns the tuples of a change into rows, and the operation into what the row filter makes of it.
