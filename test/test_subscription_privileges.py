@@ -199,6 +199,9 @@ def test_a_table_owners_code_never_runs_as_a_stronger_role(db, new_role, datasto
     db.execute(WAIT)
     assert [(row["n"], len(row["big"])) for row in datastore.rows("trapped")] == [(1, 9000)] * 2
     assert db.rows("SELECT different FROM gcsink.verify('sub')") == [(0,)]
+    # A sweep plans a query on the table.
+    db.execute("SELECT gcsink.resync('sub')")
+    db.execute(WAIT)
     owner.execute("TRUNCATE part")
     db.execute(WAIT)
     assert datastore.rows("trapped") == []
