@@ -50,7 +50,7 @@ test:
 	@$(MAKE) --no-print-directory --keep-going --output-sync -j2 pytest-half-0 pytest-half-1
 
 pytest-half-0 pytest-half-1: pytest-half-%:
-	@test/sandbox --variant $(VARIANT) python -m pytest test --half=$* $(PYTEST_ARGS)
+	@MAKEFLAGS= test/sandbox --variant $(VARIANT) python -m pytest test --half=$* $(PYTEST_ARGS)
 
 test-sanitized:
 	+@$(MAKE) --no-print-directory test VARIANT=sanitizers
