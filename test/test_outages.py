@@ -1,6 +1,9 @@
 """Services that fail for a while, or never answer."""
 
+import contextlib
 import os
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -9,6 +12,7 @@ from psycopg import errors
 
 from harness import wait_until
 from harness.database import Database
+from harness.processes import parent_of
 from model.episode import WRITES
 from model.marks import services
 from model.tables import Mode, Table, check
@@ -226,6 +230,29 @@ def test_a_clean_stop_spares_bigtable_the_wait_after_doubt(db, bigtable):
     db.cluster.restart("fast")
     assert db.value("SELECT gcsink.wait_for_delivery('t', '1min')")
     table.check()
+
+
+def test_a_repeated_sigterm_does_not_cut_the_time_to_drain(db, bigtable):
+    """At a shutdown the postmaster signals each child, and then the child's process group."""
+    table = foreign_table(db, bigtable, **FOREVER)
+    faults = bigtable.faults()
+    faults.add("hang", "MutateRows")
+    db.execute("SET gcsink.synchronous_commit = off")
+    table.insert(db, 1, 1, "in flight")
+    wait_until(faults.fired)
+    pid = db.value("""SELECT pid FROM pg_stat_activity
+        WHERE backend_type = 'gcsink sender' AND datname = current_database()""")
+
+    def has_ended():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+        return parent_of(pid) is None
+
+    start = time.monotonic()
+    wait_until(has_ended)
+    # A busy machine can only lengthen this.
+    assert time.monotonic() - start >= 0.25
+    db.execute("SELECT gcsink.discard_pending('t')")
 
 
 @pytest.mark.parametrize("method", ["MutateRows", "GetTable"])

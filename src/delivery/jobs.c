@@ -154,7 +154,8 @@ job_inspect(JobKind kind, const char *name, Job *copy)
 	return job != NULL;
 }
 
-/* Asks first, since a worker that drains spares the next one the wait after doubt. */
+/* Asks first, since a worker that drains spares the next one the wait after doubt.  SIGINT ends it.
+ */
 static void
 stop_worker(Job *job, pid_t pid, bool gently)
 {
@@ -174,7 +175,7 @@ stop_worker(Job *job, pid_t pid, bool gently)
 		}
 		if (running && !terminated &&
 			(!gently || TimestampDifferenceExceeds(start, GetCurrentTimestamp(), STOP_GRACE_MS)))
-			terminated = kill(pid, SIGTERM) == 0;
+			terminated = kill(pid, SIGINT) == 0;
 		LWLockRelease(job_table->lock);
 		if (!running)
 			return;

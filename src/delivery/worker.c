@@ -122,15 +122,20 @@ connect_to_database(void)
 	MemoryContextSwitchTo(TopMemoryContext);
 }
 
-/* The first signal asks the worker to stop, and has a second one sent in case it does not. */
+/*
+ * Asks the worker to stop, and has SIGINT sent in case it does not.  A repeat must not end it,
+ * since at a shutdown the postmaster signals both the process and its group.
+ */
 static void
 handle_termination(SIGNAL_ARGS)
 {
+	static volatile sig_atomic_t timer_is_set = false;
 	int saved_errno = errno;
 	struct itimerspec grace = {.it_value.tv_nsec = STOP_GRACE_MS * 1000L * 1000};
 
-	if (proc_exit_inprogress || job_stop_requested() ||
-		timer_settime(stop_timer, 0, &grace, NULL) != 0)
+	if (!timer_is_set)
+		timer_is_set = timer_settime(stop_timer, 0, &grace, NULL) == 0;
+	if (proc_exit_inprogress || !timer_is_set)
 		die(postgres_signal_arg);
 	else
 		my_job->stop_requested = true;
@@ -138,12 +143,11 @@ handle_termination(SIGNAL_ARGS)
 	errno = saved_errno;
 }
 
-/* Lets what is in flight finish at a shutdown, which spares the next worker the wait after doubt.
- */
+/* Finishing what is in flight at a shutdown spares the next worker the wait after doubt. */
 static void
 stop_gently_on_termination(void)
 {
-	struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGTERM};
+	struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGINT};
 
 	if (timer_create(CLOCK_MONOTONIC, &event, &stop_timer) == 0)
 		pqsignal(SIGTERM, handle_termination);
