@@ -58,6 +58,16 @@ def test_nesting_and_size_of_json_as_an_entity(db, datastore):
         assert failure(db, "INSERT INTO t VALUES (1, %s)", [text]).startswith("54000")
 
 
+def test_a_json_number_halfway_between_two_doubles_is_read_back_or_refused(db, datastore):
+    db.create_server(datastore, "s", key_columns="k")
+    db.execute("CREATE FOREIGN TABLE t (k int, v jsonb OPTIONS (remote_type 'entity')) SERVER s")
+    insert = "INSERT INTO t VALUES (1, jsonb_build_object('n', {}))"
+    db.execute(insert.format("2e23"))
+    assert db.value("SELECT (v -> 'n')::numeric = 2e23 FROM t")
+    assert datastore.rows("t")[0]["v"]["n"] == 2e23
+    assert failure(db, insert.format("1.9999999999999998e23")).startswith("22003")
+
+
 def test_a_token_and_the_reply_around_it(db, front, datastore):
     front.create_server(db, datastore)
     create_mapping(db, front.issuer.login())

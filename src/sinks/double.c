@@ -29,10 +29,19 @@ significant_digits(const char *number)
 	return bytes_make(digits, count);
 }
 
+/* PostgreSQL's shortest form leaves out ties, and so prints 2e23 as 1.9999999999999998e+23. */
+char *
+double_to_decimal(double value)
+{
+	char *text = psprintf("%.*g", DBL_DIG, value);
+
+	return isnormal(value) && strtod(text, NULL) == value ? text
+														  : double_to_shortest_decimal(value);
+}
+
 bool
 decimal_survives_as_double(const char *number)
 {
-	char shortest[DOUBLE_SHORTEST_DECIMAL_LEN];
 	double value = strtod(number, NULL);
 	Bytes digits = significant_digits(number);
 
@@ -40,6 +49,5 @@ decimal_survives_as_double(const char *number)
 		return false;
 	if (isnormal(value) && digits.len <= DBL_DIG)
 		return true;
-	double_to_shortest_decimal_buf(value, shortest);
-	return bytes_equal(digits, significant_digits(shortest));
+	return bytes_equal(digits, significant_digits(double_to_decimal(value)));
 }

@@ -11,6 +11,7 @@
 #include "utils/json.h"
 
 #include "sinks/datastore/datastore.h"
+#include "sinks/double.h"
 
 #define FIRST_SECOND ((FIRST_CIVIL_TIMESTAMP + UNIX_EPOCH_MICROS) / USECS_PER_SEC)
 #define LAST_SECOND ((LAST_CIVIL_TIMESTAMP + UNIX_EPOCH_MICROS) / USECS_PER_SEC)
@@ -221,7 +222,7 @@ append_json(const Decoder *decoder, const ValueType *type, WireField member, Str
 		case DATASTORE_DOUBLE:
 			if (!isfinite(wire_double(member.integer)))
 				raise_mismatch(decoder, type, "a double that is not finite");
-			number = double_to_shortest_decimal(wire_double(member.integer));
+			number = double_to_decimal(wire_double(member.integer));
 			appendStringInfo(out, "%s%s", number, strpbrk(number, ".e") == NULL ? ".0" : "");
 			return;
 		case DATASTORE_STRING:
