@@ -73,12 +73,12 @@ membership_open_partitions(const Subscription *subscription, SourceCache *source
 
 	for (int i = 0; i < rows.count; i++)
 	{
-		Relation partition = try_table_open(rows_oid(rows, i, "partition"), AccessShareLock);
+		Source *source;
+		Relation partition =
+			source_open(sources, rows_oid(rows, i, "partition"), relation, &source);
 
-		if (partition != NULL && source_get(sources, partition)->root == relation)
+		if (partition != NULL)
 			partitions = lappend(partitions, partition);
-		else if (partition != NULL)
-			table_close(partition, AccessShareLock);
 	}
 	return partitions;
 }
@@ -193,31 +193,30 @@ check_partitions(const Member *member, Verdict *verdict)
 {
 	const Subscription *subscription = member->subscription;
 	const Sink *sink = member->connection->sink;
-	SourceCache *sources = source_cache_create(list_make1(pstrdup(subscription->publication)));
+	SourceCache *sources = source_cache_of(subscription->publication);
 	TableSetup setup = membership_setup(subscription, sink, member->rows, member->row);
 	Rows rows = published_partitions(subscription, member->relation);
 
 	setup.remote_columns = (Bytes){0};
 	for (int i = 0; i < rows.count; i++)
 	{
-		Relation partition = try_table_open(rows_oid(rows, i, "partition"), AccessShareLock);
-		Source *source = partition != NULL ? source_get(sources, partition) : NULL;
+		Source *source;
+		Relation partition =
+			source_open(sources, rows_oid(rows, i, "partition"), member->relation, &source);
 		Destination *earlier = verdict->destination;
 
-		if (source != NULL && source->root == member->relation)
-		{
-			if (earlier == NULL && options_follow_renames(subscription, member->connection,
-														  member->relation, &setup, source->table))
-				setup.options = subscription_options(subscription, sink, member->relation);
-			setup.description = verdict->description = source->description;
-			verdict->shape = shape_make(&setup, member->connection, source->description);
-			verdict->destination = destination_open(member->connection, verdict->shape->remote);
-			verdict->keeps_rows |= check_keeps_rows(verdict->shape, source);
-			check_partition(partition, source, verdict->shape, verdict->destination,
-							member->strictly && earlier == NULL);
-		}
-		if (partition != NULL)
-			table_close(partition, AccessShareLock);
+		if (partition == NULL)
+			continue;
+		if (earlier == NULL && options_follow_renames(subscription, member->connection,
+													  member->relation, &setup, source->table))
+			setup.options = subscription_options(subscription, sink, member->relation);
+		setup.description = verdict->description = source->description;
+		verdict->shape = shape_make(&setup, member->connection, source->description);
+		verdict->destination = destination_open(member->connection, verdict->shape->remote);
+		verdict->keeps_rows |= check_keeps_rows(verdict->shape, source);
+		check_partition(partition, source, verdict->shape, verdict->destination,
+						member->strictly && earlier == NULL);
+		table_close(partition, AccessShareLock);
 		if (earlier != NULL &&
 			strcmp(describe_key(earlier), describe_key(verdict->destination)) != 0)
 			ereport(

@@ -42,7 +42,7 @@ load_subscription(void)
 	if (wanted)
 	{
 		stream.connection = subscription_connection(subscription);
-		stream.sources = source_cache_create(list_make1(pstrdup(subscription->publication)));
+		stream.sources = source_cache_of(subscription->publication);
 	}
 	worker_commit(false);
 	return wanted;
