@@ -236,6 +236,19 @@ def test_a_statement_does_not_delete_the_row_that_it_inserts(db, bigtable):
     assert db.rows("SELECT * FROM ft") == [(1, "new")]
 
 
+def test_a_statement_that_moves_rows_onto_keys_that_it_deletes_loses_none(db, service):
+    create_table(db, service)
+    db.execute("INSERT INTO ft SELECT g, g FROM generate_series(1, 6) g")
+    statement = """WITH gone AS (DELETE FROM ft RETURNING *)
+                   INSERT INTO ft SELECT 7 - id, v FROM gone"""
+    assert db.execute(statement).rowcount == 6
+    assert db.rows("SELECT * FROM ft ORDER BY id") == [(n, str(7 - n)) for n in range(1, 7)]
+
+    # An update leaves alone a row that the statement has replaced.
+    db.execute("WITH late AS (UPDATE ft SET v = 'late') INSERT INTO ft VALUES (1, 'new')")
+    assert db.rows("SELECT v FROM ft WHERE id < 3 ORDER BY id") == [("new",), ("late",)]
+
+
 NEW_ROWS = """INSERT INTO {0} (id, v) SELECT g % 1500, 'new' || g FROM generate_series(1, 2500) g
               ON CONFLICT DO NOTHING"""
 TRIGGER = """CREATE FUNCTION {{0}}() RETURNS trigger LANGUAGE plpgsql

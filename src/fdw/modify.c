@@ -41,6 +41,7 @@ typedef struct Modification
 	bool is_alone; /* no other part of the statement writes */
 	Claims *claims;
 	KeySet *done;			/* the keys that have been changed, if a row may come twice */
+	KeySet *inserted;		/* in that case, also those that have been given a new row */
 	PlanState *coming_rows; /* an insert's input, if it can be read ahead and rewound */
 	AttrNumber old_row_attribute;
 	TupleTableSlot *old_slot;
@@ -164,7 +165,10 @@ start_modification(const EState *state, ResultRelInfo *result, bool may_repeat_r
 							   ? other->chunks
 							   : chunk_writer_begin(modification->target);
 	if (may_repeat_rows || !modification->is_alone)
+	{
 		modification->done = other != NULL ? other->done : key_set_create();
+		modification->inserted = other != NULL ? other->inserted : key_set_create();
+	}
 	target_prepare(modification->target);
 	modification->claims = claims_begin(modification->target, modification->is_alone);
 	modification->row_context =
@@ -226,7 +230,10 @@ end_modify(EState *state, ResultRelInfo *result)
 		return;
 	claims_end(modification->claims);
 	if (modification->done != NULL)
+	{
 		key_set_clear(modification->done);
+		key_set_clear(modification->inserted);
+	}
 	chunk_writer_flush(modification->chunks);
 	if (modification->rejected_count > 0)
 		ereport(WARNING,
@@ -401,6 +408,14 @@ take_old_row(Modification *modification, TupleTableSlot *plan_slot)
 		   key_set_add(modification->done, bytes_of_buffer(&modification->old_key));
 }
 
+/* Has another part of the statement put a new row in the old one's place? */
+static bool
+is_replaced(const Modification *modification)
+{
+	return modification->inserted != NULL &&
+		   key_set_contains(modification->inserted, bytes_of_buffer(&modification->old_key));
+}
+
 static void
 foresee_keys(Modification *modification, TupleTableSlot **slots, int count)
 {
@@ -463,8 +478,8 @@ add_insert(Modification *modification, TupleTableSlot *slot)
 			return false;
 		claims_take(modification->claims, key);
 	}
-	if (has_key && modification->done != NULL)
-		key_set_add(modification->done, bytes_of_buffer(&modification->new_key));
+	if (has_key && modification->inserted != NULL)
+		key_set_add(modification->inserted, bytes_of_buffer(&modification->new_key));
 	hash = hash_key(modification, &modification->new_key);
 	if (has_key && !modification->destination_is_locked)
 		modification->destination_is_locked = pending_lock(modification->target, false, &hash, 1);
@@ -540,7 +555,7 @@ add_update(Modification *modification, TupleTableSlot *slot, TupleTableSlot *pla
 	bool is_storable;
 	bool moves;
 
-	if (!take_old_row(modification, plan_slot))
+	if (!take_old_row(modification, plan_slot) || is_replaced(modification))
 		return false;
 	is_storable = take_new_row(modification, slot, &refusal);
 	moves = !bytes_equal(bytes_of_buffer(&modification->new_key),
@@ -592,7 +607,8 @@ delete_row(EState *state, ResultRelInfo *result, TupleTableSlot *slot, TupleTabl
 	bool counts = take_old_row(modification, plan_slot);
 	uint64 hash = hash_key(modification, &modification->old_key);
 
-	if (counts)
+	/* A row that is replaced is gone already, but RETURNING may be all that can save its values. */
+	if (counts && !is_replaced(modification))
 		chunk_writer_add(modification->chunks, OPERATION_DELETE, NULL, modification->old_row, &hash,
 						 1);
 	MemoryContextSwitchTo(previous);
