@@ -9,7 +9,7 @@ from functools import partial
 from bench.measure import measure, report
 from bench.shapes import CONTENDERS
 from bench.workload_insert import create_postgres_server
-from bigquery_double import schema, values
+from bigquery_double import rest_values, schema, values
 from bigquery_double.avro import AvroEncoder
 from harness.services import BigQuery
 
@@ -30,15 +30,20 @@ def parse(field, value):
     return values.parser(field)(value if isinstance(value, str) else json.dumps(value))
 
 
-def avro_sample(db, bigquery):
-    """A query's schema, and the source's first row without its key."""
+def bigquery_sample(db, bigquery):
+    """A query's schema and the source's first row, for the Read API and for jobs.query."""
     path = f"/bigquery/v2/{bigquery.table_path('remote')}"
     columns = call_endpoint(path)["schema"]["fields"]
     fields = schema.from_json({"fields": [c | {"name": f"c{i}"} for i, c in enumerate(columns)]})
     encoder = AvroEncoder(schema.Field("", "STRUCT", fields=fields), True)
     row = json.loads(db.value("SELECT to_json(s)::text FROM source s LIMIT 1"), parse_float=str)
-    data, _ = encoder.encode([list(map(parse, fields, (row | {"id": 0}).values()))], 1)
-    return {"avro_schema": json.dumps(encoder.schema), "avro_row": list(data[1:])}
+    rows = [list(map(parse, fields, (row | {"id": 0}).values()))]
+    data, _ = encoder.encode(rows, 1)
+    return {
+        "avro_schema": json.dumps(encoder.schema),
+        "avro_row": list(data[1:]),
+        "look_up": rest_values.page(fields, rows, {}, True) | {"schema": schema.to_json(fields)},
+    }
 
 
 @contextmanager
@@ -64,7 +69,7 @@ def filled_tables(db, run):
                     OPTIONS (table_name 'remote', key_columns 'id');
                 INSERT INTO "{name}" SELECT * FROM source LIMIT 1"""
         )
-    call_endpoint("/stock", {"rows": run.rows, **avro_sample(db, bigquery)})
+    call_endpoint("/stock", {"rows": run.rows, **bigquery_sample(db, bigquery)})
     try:
         yield
     finally:
@@ -99,9 +104,9 @@ def scans(db, run):
 
     with filled_tables(db, run):
         compare(db, run, "Scan of all columns", run.rows, scan, target=1.5)
-        # A look-up in BigQuery takes as long as its job, of which the endpoint says nothing.
+        # This leaves out the time that BigQuery takes to run a look-up's job.
         look_up = partial(one_by_one, db, "SELECT * FROM {} WHERE id = %s")
-        compare(db, run, "Look-ups, one a statement", SMALL_STATEMENTS, look_up, KEYED[:2])
+        compare(db, run, "Look-ups, one a statement", SMALL_STATEMENTS, look_up)
 
 
 def updates_and_deletes(db, run):

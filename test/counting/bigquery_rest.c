@@ -1,4 +1,4 @@
-/* BigQuery's REST API: every dataset exists, tables are remembered, and queries find nothing. */
+/* BigQuery's REST API: every dataset exists, tables are remembered, and queries find the stock. */
 #include <stdio.h>
 #include <string.h>
 
@@ -72,6 +72,22 @@ serve_table(const char *verb, const Route *route, json_t *body, json_t **reply)
 	return 200;
 }
 
+/* A query for one key gets its row in the reply.  The key is the row's first cell. */
+static void
+answer_look_up(json_t *body, json_t *reply)
+{
+	json_t *result = json_object_get(stock, "look_up");
+	json_t *key;
+	json_t *cell;
+
+	if (json_unpack(body, "{s:[{s:{s:[{so}!]}}]}", "queryParameters", "parameterValue",
+					"arrayValues", "value", &key) != 0 ||
+		json_unpack(result, "{s:[{s:[o]}]}", "rows", "f", &cell) != 0)
+		return;
+	json_object_set(cell, "v", key);
+	json_object_update(reply, result);
+}
+
 /* One reply serves as a finished job and as its result, whose rows are left to the Read API. */
 static int
 serve_job(const Route *route, json_t *body, json_t **reply)
@@ -96,6 +112,7 @@ serve_job(const Route *route, json_t *body, json_t **reply)
 	json_object_set_new(*reply, "totalRows", json_sprintf("%lld", stocked_rows()));
 	if (json_is_true(json_object_get(jobs, id)))
 		json_object_set_new(*reply, "configuration", json_pack("{s:{}}", "load"));
+	answer_look_up(body, *reply);
 	return 200;
 }
 

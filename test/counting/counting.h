@@ -88,7 +88,8 @@ extern int bigquery_rest(const char *verb, const char *path, json_t *body, json_
 /*
  * What a POST to /stock has set.  Every table reads as "rows" rows, with the keys from FIRST_KEY
  * on. They are copies of the last row that was written while there were none or, for BigQuery, of
- * "avro_row", the bytes that follow the key in a record of "avro_schema".
+ * "avro_row", the bytes that follow the key in a record of "avro_schema".  A query for one key
+ * gets the schema and the row of "look_up", which is a reply of jobs.query.
  */
 extern json_t *stock;
 
