@@ -163,15 +163,20 @@ def test_the_next_page_is_asked_for_while_one_is_read(db, datastore):
         wait_until(lambda: len(faults.calls("RunQuery")) == 4)
 
 
-def test_analyze_estimates_from_a_sample(db, service):
-    create_table(db, service, values="g, CASE WHEN g % 2 = 0 THEN repeat('v', 200) END", rows=1000)
+def sample_size(db):
+    """Of an ANALYZE that wants 300 rows."""
     notices = []
     db.connection.add_notice_handler(lambda notice: notices.append(notice.message_primary))
-    reltuples = "SELECT reltuples FROM pg_class WHERE relname = 'ft'"
     db.execute("SET default_statistics_target = 1; ANALYZE VERBOSE ft")
     (sampled,) = re.findall(r"(\d+) rows in sample", "".join(notices))
+    return int(sampled)
+
+
+def test_analyze_estimates_from_a_sample(db, service):
+    create_table(db, service, values="g, CASE WHEN g % 2 = 0 THEN repeat('v', 200) END", rows=1000)
+    reltuples = "SELECT reltuples FROM pg_class WHERE relname = 'ft'"
     # The last stretches of a Bigtable table may be too short to make up the number.
-    assert (0 if service.name == "bigtable" else 299) < int(sampled) <= 300
+    assert (75 if service.name == "bigtable" else 299) < sample_size(db) <= 300
     assert 800 < db.value(reltuples) < 1200
     db.execute("RESET default_statistics_target; ANALYZE ft")
     assert db.value(reltuples) == 1000
@@ -182,7 +187,7 @@ def test_analyze_estimates_from_a_sample(db, service):
 
 def test_analyze_takes_rows_from_all_over_a_bigtable_table(db, bigtable):
     create_table(db, bigtable, values="g + 10000, repeat('v', 100)", rows=5000)
-    db.execute("SET default_statistics_target = 1; ANALYZE ft")
+    assert 250 < sample_size(db) <= 300
     low, high = db.value(
         """SELECT histogram_bounds::text::int[] FROM pg_stats
            WHERE tablename = 'ft' AND attname = 'id'"""
