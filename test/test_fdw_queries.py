@@ -139,6 +139,59 @@ def test_a_look_up_reads_ranges_and_decimal_records(db, bigquery):
     assert db.rows("SELECT ft::text FROM ft WHERE id = 1") == db.rows("SELECT ft::text FROM ft")
 
 
+def test_a_look_up_reads_nested_and_extreme_values_as_a_twin_does(db, bigquery):
+    columns = """id int, f float8[], n numeric[], span interval[], at timestamptz[], parts part[],
+                 one part, j jsonb, b bytea[]"""
+    db.execute(
+        f"""CREATE TYPE part AS (name text, days date[], at timestamp);
+            CREATE FOREIGN TABLE ft ({columns}) SERVER {db.create_server(bigquery)}
+                OPTIONS (key_columns 'id');
+            CREATE TABLE twin ({columns});
+            INSERT INTO twin VALUES
+                (1, '{{NaN,-0,-Infinity,5e-324,1.7976931348623157e308}}', '{{-1e-38,1e38,0,100}}',
+                 '{{-10000 years -3660000 days,-0.000001 s,87840000 hours,1 mon -1 day 1 s}}',
+                 '{{0001-01-01Z,1969-12-31 23:59:59.999999Z,9999-12-31 23:59:59.999999Z}}',
+                 ARRAY[('', '{{}}', NULL),
+                       ('é', '{{0001-01-01}}', '0001-01-01 00:00:00.000001')]::part[],
+                 (NULL, '{{}}', NULL), 'null', '{{"",a}}'),
+                (2, '{{}}', '{{}}', '{{}}', '{{}}', '{{}}', NULL, NULL, '{{}}');
+            INSERT INTO ft TABLE twin;
+            INSERT INTO ft (id) VALUES (3);
+            INSERT INTO twin SELECT 3, f, n, span, at, parts, one, j, b FROM twin WHERE id = 2"""
+    )
+    expected = db.rows("SELECT twin::text FROM twin ORDER BY id")
+    assert sorted(db.rows("SELECT ft::text FROM ft")) == expected
+    rows, methods = methods_of(db, bigquery, "SELECT ft::text FROM ft WHERE id IN (1, 2, 3)")
+    assert (sorted(rows), methods) == (expected, ["jobs.query"])
+
+
+@pytest.mark.parametrize("condition", ["id = 1", "true"])
+@pytest.mark.parametrize(
+    ("local", "stored", "value"),
+    [
+        ("timestamp OPTIONS (remote_type 'INT64')", "bigint", "253402300800000000"),
+        ("numeric", "parts", "(NULL, 'a')::parts"),
+    ],
+)
+def test_a_number_that_means_nothing_names_its_row(db, bigquery, local, stored, value, condition):
+    table = f"SERVER {db.create_server(bigquery)} OPTIONS (key_columns 'id', table_name 'ft'"
+    db.execute(
+        f"""CREATE TYPE parts AS (scale int, value bytea);
+            CREATE FOREIGN TABLE writer (id int, v {stored}) {table});
+            CREATE FOREIGN TABLE ft (id int, v {local}) {table}, numeric_as 'record');
+            INSERT INTO writer VALUES (1, {value})"""
+    )
+    with pytest.raises(errors.DataError, match=r'column "v" .* key \(1\)'):
+        db.rows(f"SELECT * FROM ft WHERE {condition}")
+
+
+def test_a_group_that_does_not_fit_its_column_is_refused_by_name(db, bigquery):
+    create_remote(bigquery, "(1, 'long')", id="INT64", v="STRING")
+    declare(db, bigquery, "id int, v varchar(2)")
+    with pytest.raises(errors.DataError, match='column "v" of foreign table "ft"'):
+        db.rows("SELECT v, count(*) FROM ft GROUP BY v")
+
+
 def test_a_look_up_waits_for_a_slow_job_and_gets_a_long_result_whole(db, bigquery):
     create_table(db, bigquery, rows=1200)
     bigquery.faults().add("stale_reads")
@@ -184,6 +237,26 @@ def test_a_statement_that_is_stopped_cancels_its_job(db, bigquery, query, unansw
     faults.clear()
 
 
+def cancel_during_job(db, faults, query):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        statement = pool.submit(db.execute, query)
+        wait_until(lambda: faults.calls("jobs.get"))
+        db.connection.cancel_safe()
+        with pytest.raises(errors.QueryCanceled):
+            statement.result()
+
+
+def test_a_statement_ends_although_its_cancel_gets_no_reply(db, bigquery):
+    create_table(db, bigquery, rows=1)
+    faults = bigquery.faults()
+    faults.add("delay_job")
+    faults.add("lose_reply", "jobs.cancel", silent=True)
+    cancel_during_job(db, faults, "SELECT * FROM ft")
+    assert len(faults.calls("jobs.cancel")) == 1
+    faults.clear()
+    assert db.rows("SELECT * FROM ft") == [(1, "v1")]
+
+
 def test_the_cancel_carries_the_statements_token(db, bigquery, front):
     create_table(db, bigquery, rows=1)
     front.create_server(db, bigquery)
@@ -191,12 +264,7 @@ def test_the_cancel_carries_the_statements_token(db, bigquery, front):
     db.execute("CREATE FOREIGN TABLE t (id int) SERVER s OPTIONS (table_name 'ft')")
     faults = bigquery.faults()
     faults.add("delay_job")
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        statement = pool.submit(db.execute, "SELECT * FROM t")
-        wait_until(lambda: faults.calls("jobs.get"))
-        db.connection.cancel_safe()
-        with pytest.raises(errors.QueryCanceled):
-            statement.result()
+    cancel_during_job(db, faults, "SELECT * FROM t")
     wait_until(lambda: faults.calls("jobs.cancel"))
 
 

@@ -13,6 +13,9 @@ from harness.cluster import Cluster
 CASES = 300
 REFUSALS = ("08P01", "0A000", "22021", "22P02", "54000", "HV004")
 
+# A page's scalars go to PostgreSQL's input functions, and it describes its own columns.
+PAGE_REFUSALS = (*REFUSALS, "22003", "22007", "22008", "22009", "22015", "HV005")
+
 
 @pytest.fixture(scope="module")
 def parse():
@@ -44,13 +47,13 @@ def damage(random, data):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_damaged_input_is_read_or_refused_with_a_sqlstate(parse, target):
-    refused = 0
+    refused, refusals = 0, PAGE_REFUSALS if target == "pages" else REFUSALS
     for seed in range(CASES):
         random = Random(seed)
         try:
             refused += not parse(target, damage(random, TARGETS[target](random)[0]))
         except psycopg.Error as error:
-            assert error.sqlstate in REFUSALS, (seed, error)
+            assert error.sqlstate in refusals, (seed, error)
             refused += 1
     assert 0 < refused < CASES
 

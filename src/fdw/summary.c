@@ -242,11 +242,9 @@ summary_plan(ForeignPath *path, List *target_list, Plan *fallback)
 }
 
 static void
-add_result(Summary *request, TupleDesc result, int *count, Measure measure, int column, Oid type,
-		   int32 typmod)
+add_result(Summary *request, TupleDesc result, int *count, const char *name, Measure measure,
+		   int column, Oid type, int32 typmod)
 {
-	const char *name = psprintf("%d", *count + 1);
-
 	request->measures[*count] = measure;
 	request->columns[*count] = column;
 	TupleDescInitEntry(result, (AttrNumber)++ * count, name, type, typmod, 0);
@@ -275,16 +273,18 @@ summary_begin(const Target *target, TupleDesc columns, List *outputs)
 						 ? -1
 						 : table_column_of_number(target->table, lsecond_int(output));
 		Form_pg_attribute attribute = TupleDescAttr(columns, foreach_current_index(cell));
-		int32 typmod = -1;
+		const char *name = column >= 0 ? target->table->columns[column].name : "count";
+		int32 typmod = attribute->atttypmod;
 
 		/* The service drops trailing zeros, which the column's scale restores. */
-		if (column >= 0 && getBaseType(attribute->atttypid) == NUMERICOID &&
+		if (column >= 0 && typmod < 0 && getBaseType(attribute->atttypid) == NUMERICOID &&
 			target->table->columns[column].type.precision > 0)
 			typmod =
 				numeric_typmod(NUMERIC_MAX_PRECISION, target->table->columns[column].type.scale);
-		add_result(&summary->request, type, &count, measure, column, attribute->atttypid, typmod);
+		add_result(&summary->request, type, &count, name, measure, column, attribute->atttypid,
+				   typmod);
 		if (lthird_int(output))
-			add_result(&summary->request, type, &count, MEASURE_COUNT, column, INT8OID, -1);
+			add_result(&summary->request, type, &count, name, MEASURE_COUNT, column, INT8OID, -1);
 	}
 
 	result->table = table_describe_row(type, &result->codecs);

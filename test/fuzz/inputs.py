@@ -12,6 +12,7 @@ from google.cloud.bigtable_v2.types import ReadRowsResponse
 from google.cloud.datastore.helpers import entity_from_protobuf
 from google.cloud.datastore_v1.types import Entity
 
+from fuzz.bigquery_pages import pages
 from fuzz.bigtable_layouts import laid_out_keys
 from fuzz.datastore_keys import key_texts, typed_entities
 
@@ -271,6 +272,7 @@ TARGETS = {
         key_texts,
         decimals,
         ranges,
+        pages,
     )
 }
 

@@ -309,6 +309,7 @@ parser_target(const char *name)
 		{"decimals", parse_decimal},
 		{"laid_out_keys", parse_laid_out_key},
 		{"ranges", parse_range},
+		{"pages", parse_page},
 		{"typed_entities", parse_typed_entity},
 		{"json_entities", parse_json_entity},
 	};

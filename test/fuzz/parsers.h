@@ -43,6 +43,9 @@ extern void parse_typed_entity(Bytes input, StringInfo out);
 /* datastore_json.c */
 extern void parse_json_entity(Bytes input, StringInfo out);
 
+/* bigquery_pages.c */
+extern void parse_page(Bytes input, StringInfo out);
+
 /* bigquery_ranges.c */
 extern void parse_range(Bytes input, StringInfo out);
 

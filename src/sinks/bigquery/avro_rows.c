@@ -6,9 +6,9 @@
 
 #include "utils/builtins.h"
 
-#include "change/text.h"
 #include "sinks/bigquery/avro.h"
 #include "sinks/bigquery/decimal.h"
+#include "sinks/bigquery/reading.h"
 
 #include <avro.h>
 
@@ -168,9 +168,8 @@ read_interval(avro_value_t *record)
 	return value_interval(interval);
 }
 
-/* A scalar in the form of the kind that is nearest to its BigQuery type, which goes in *kind. */
 static Value
-read_scalar(const Field *field, avro_value_t *value, ValueKind *kind)
+read_scalar(const Field *field, avro_value_t *value)
 {
 	Value result = {.form = VALUE_TEXT};
 	int flag = 0;
@@ -178,125 +177,66 @@ read_scalar(const Field *field, avro_value_t *value, ValueKind *kind)
 	switch (field->type)
 	{
 		case FIELD_BOOL:
-			*kind = KIND_BOOL;
 			require(avro_value_get_boolean(value, &flag));
 			return value_integer(flag != 0);
 		case FIELD_INT64:
-			*kind = KIND_INT64;
+		case FIELD_TIME:
+		case FIELD_TIMESTAMP:
 			return value_integer(get_integer(value));
 		case FIELD_FLOAT64:
-			*kind = KIND_FLOAT64;
 			result.form = VALUE_REAL;
 			require(avro_value_get_double(value, &result.real));
 			return result;
 		case FIELD_NUMERIC:
 		case FIELD_BIGNUMERIC:
-			*kind = KIND_NUMERIC;
 			require(!bq_decimal_from_avro(get_bytes(value), field->scale, &result.bytes));
 			return result;
 		case FIELD_BYTES:
-			*kind = KIND_BYTES;
 			return value_bytes(get_bytes(value));
 		case FIELD_DATE:
-			*kind = KIND_DATE;
-			return value_integer(get_integer_between(value, FIRST_CIVIL_DATE + UNIX_EPOCH_DAYS,
-													 LAST_CIVIL_DATE + UNIX_EPOCH_DAYS) -
-								 UNIX_EPOCH_DAYS);
-		case FIELD_TIME:
-			*kind = KIND_TIME;
-			return value_integer(get_integer_between(value, 0, USECS_PER_DAY - 1));
+			return value_integer(get_integer(value) - UNIX_EPOCH_DAYS);
 		case FIELD_DATETIME:
-			*kind = KIND_TIMESTAMP;
 			return value_integer(DatumGetInt64(
 				DirectFunctionCall3(timestamp_in, CStringGetDatum(get_string(value).data),
 									ObjectIdGetDatum(InvalidOid), Int32GetDatum(-1))));
-		case FIELD_TIMESTAMP:
-			*kind = KIND_TIMESTAMPTZ;
-			return value_integer(get_integer_between(value,
-													 FIRST_CIVIL_TIMESTAMP + UNIX_EPOCH_MICROS,
-													 LAST_CIVIL_TIMESTAMP + UNIX_EPOCH_MICROS) -
-								 UNIX_EPOCH_MICROS);
 		case FIELD_INTERVAL:
-			*kind = KIND_INTERVAL;
 			return read_interval(value);
 		default:
-			*kind = KIND_TEXT;
 			return value_text(get_string(value));
 	}
 }
 
 static Value
-as_text(ValueKind kind, Value value)
-{
-	StringInfoData text;
-
-	if (value.form == VALUE_TEXT)
-		return value;
-	initStringInfo(&text);
-	value_append_text(&text, &(ValueType){.kind = kind}, &value);
-	return value_text(bytes_of_buffer(&text));
-}
-
-/* As a literal of PostgreSQL's range types. */
-static Value
 read_range(const Field *field, avro_value_t *record)
 {
-	StringInfoData text;
+	Value bounds[2];
 
-	require(field->field_count != 2);
-	initStringInfo(&text);
+	require(field->field_count != 2 || !bq_type_is_moment(field->fields[0].type));
 	for (int i = 0; i < 2; i++)
 	{
 		avro_value_t bound;
-		ValueKind kind;
-		Value value;
 
-		appendStringInfoChar(&text, "[,"[i]);
-		if (!get_child(record, i, &bound))
-			continue;
-		value = read_scalar(&field->fields[i], &bound, &kind);
-		value_append_text(&text, &(ValueType){.kind = kind}, &value);
+		bounds[i] =
+			get_child(record, i, &bound) ? read_scalar(field->fields, &bound) : value_null();
 	}
-	appendStringInfoChar(&text, ')');
-	return value_text(bytes_of_buffer(&text));
-}
-
-static Value
-read_record(const Binding *binding, avro_value_t *record)
-{
-	Value result = value_list(KIND_COMPOSITE, binding->member_count);
-	Value *items = result.list->items;
-
-	for (int i = 0; i < binding->member_count; i++)
-		items[i] = read_member(&binding->members[i], record, binding->field);
-	if (binding->type->kind != KIND_NUMERIC)
-		return result;
-
-	result.form = VALUE_TEXT;
-	require(items[0].form != VALUE_INTEGER || items[1].form != VALUE_BYTES ||
-			items[0].integer != (int) items[0].integer ||
-			!bq_decimal_from_avro(items[1].bytes, (int) items[0].integer, &result.bytes));
-	return result;
+	return bq_read_range(field->fields[0].type, bounds);
 }
 
 /* A value that is not NULL, or one element of an array. */
 static Value
 read_value(const Binding *binding, avro_value_t *value)
 {
-	ValueKind kind;
-	Value result;
+	Value members;
 
-	if (binding->field->type == FIELD_RECORD)
-		return read_record(binding, value);
 	if (binding->field->type == FIELD_RANGE)
 		return read_range(binding->field, value);
+	if (binding->field->type != FIELD_RECORD)
+		return bq_read_scalar(binding, read_scalar(binding->field, value));
 
-	if (binding->field->type == FIELD_INT64 &&
-		(binding->type->kind == KIND_TIMESTAMP || binding->type->kind == KIND_TIMESTAMPTZ))
-		return read_scalar(&(Field){.type = FIELD_TIMESTAMP}, value, &kind);
-
-	result = read_scalar(binding->field, value, &kind);
-	return value_kind_form(binding->type->kind) == VALUE_TEXT ? as_text(kind, result) : result;
+	members = value_list(KIND_COMPOSITE, binding->member_count);
+	for (int i = 0; i < binding->member_count; i++)
+		members.list->items[i] = read_member(&binding->members[i], value, binding->field);
+	return bq_read_record(binding, members);
 }
 
 static Value

@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "miscadmin.h"
 #include "storage/ipc.h"
 #include "utils/builtins.h"
 #include "utils/memutils.h"
@@ -223,15 +224,18 @@ cancel_by_label(Attempt *attempt)
 	}
 }
 
+/* Each request has a short timeout, so a second interrupt can wait, and leaves no job running. */
 static void
 cancel_attempt(Attempt *attempt)
 {
 	MemoryContext previous = MemoryContextSwitchTo(attempt->context);
 
+	HOLD_INTERRUPTS();
 	if (attempt->id != NULL)
 		send_cancel(attempt);
 	else
 		cancel_by_label(attempt);
+	RESUME_INTERRUPTS();
 	MemoryContextSwitchTo(previous);
 }
 

@@ -8,9 +8,9 @@
 #include "utils/builtins.h"
 #include "utils/float.h"
 
-#include "change/text.h"
 #include "sinks/bigquery/decimal.h"
 #include "sinks/bigquery/query.h"
+#include "sinks/bigquery/reading.h"
 
 struct ResultPage
 {
@@ -27,8 +27,7 @@ static void
 expect(bool is_sound)
 {
 	if (!is_sound)
-		ereport(ERROR, errcode(ERRCODE_PROTOCOL_VIOLATION),
-				errmsg("BigQuery sent a row that is malformed or of an unknown form"));
+		bq_row_malformed();
 }
 
 Field
@@ -102,112 +101,69 @@ read_bytes(Bytes text)
 	return value_bytes(bytes_make(bytes, size));
 }
 
-/* A scalar in the form of the kind that is nearest to its BigQuery type, which goes in *kind. */
 static Value
-read_scalar(FieldType type, Bytes text, ValueKind *kind)
+read_scalar(FieldType type, Bytes text)
 {
-	int64 micros;
-
 	switch (type)
 	{
 		case FIELD_BOOL:
-			*kind = KIND_BOOL;
 			return value_integer(DatumGetBool(parse(boolin, text.data)));
 		case FIELD_INT64:
-			*kind = KIND_INT64;
+		case FIELD_TIMESTAMP:
 			return value_integer(DatumGetInt64(parse(int8in, text.data)));
 		case FIELD_FLOAT64:
-			*kind = KIND_FLOAT64;
 			return value_real(DatumGetFloat8(parse(float8in, text.data)));
 		case FIELD_NUMERIC:
 		case FIELD_BIGNUMERIC:
-			*kind = KIND_NUMERIC;
 			return value_text(bq_decimal_trim(bytes_of_string(
 				DatumGetCString(DirectFunctionCall1(numeric_out, parse(numeric_in, text.data))))));
 		case FIELD_BYTES:
-			*kind = KIND_BYTES;
 			return read_bytes(text);
 		case FIELD_DATE:
-			*kind = KIND_DATE;
 			return value_integer(DatumGetInt32(parse(date_in, text.data)));
 		case FIELD_TIME:
-			*kind = KIND_TIME;
 			return value_integer(DatumGetInt64(parse(time_in, text.data)));
 		case FIELD_DATETIME:
-			*kind = KIND_TIMESTAMP;
 			return value_integer(DatumGetInt64(parse(timestamp_in, text.data)));
-		case FIELD_TIMESTAMP:
-			*kind = KIND_TIMESTAMPTZ;
-			micros = DatumGetInt64(parse(int8in, text.data));
-			expect(micros >= FIRST_CIVIL_TIMESTAMP + UNIX_EPOCH_MICROS &&
-				   micros <= LAST_CIVIL_TIMESTAMP + UNIX_EPOCH_MICROS);
-			return value_integer(micros - UNIX_EPOCH_MICROS);
 		case FIELD_INTERVAL:
-			*kind = KIND_INTERVAL;
 			return read_interval(text.data);
 		default:
-			*kind = KIND_TEXT;
 			return value_text(text);
 	}
 }
 
-static Value
-read_as_text(FieldType type, Bytes text)
-{
-	ValueType nearest = {0};
-	Value value = read_scalar(type, text, &nearest.kind);
-	StringInfo out;
-
-	if (value.form == VALUE_TEXT)
-		return value;
-	out = makeStringInfo();
-	value_append_text(out, &nearest, &value);
-	return value_text(bytes_of_buffer(out));
-}
-
-/* From "[a, b)", as a literal of PostgreSQL's range types. */
+/* From "[a, b)". */
 static Value
 read_range(FieldType element, const char *text)
 {
-	char bounds[2][40];
+	char texts[2][40];
+	Value bounds[2];
 
 	expect(bq_type_is_moment(element) &&
-		   sscanf(text, "[%39[^,], %39[^)])", bounds[0], bounds[1]) == 2);
+		   sscanf(text, "[%39[^,], %39[^)])", texts[0], texts[1]) == 2);
 	for (int i = 0; i < 2; i++)
 	{
-		bool is_open = strcmp(bounds[i], "UNBOUNDED") == 0 || strcmp(bounds[i], "NULL") == 0;
+		bool is_open = strcmp(texts[i], "UNBOUNDED") == 0 || strcmp(texts[i], "NULL") == 0;
 
-		strlcpy(bounds[i],
-				is_open ? ""
-						: bytes_copy(read_as_text(element, bytes_of_string(bounds[i])).bytes).data,
-				sizeof(bounds[i]));
+		bounds[i] = is_open ? value_null() : read_scalar(element, bytes_of_string(texts[i]));
 	}
-	return value_text(bytes_of_string(psprintf("[%s,%s)", bounds[0], bounds[1])));
+	return bq_read_range(element, bounds);
 }
 
 static Value
 read_record(const Binding *binding, const json_t *record)
 {
-	Value result = value_list(KIND_COMPOSITE, binding->member_count);
-	Value *parts = result.list->items;
+	Value members = value_list(KIND_COMPOSITE, binding->member_count);
 
 	for (int i = 0; i < binding->member_count; i++)
-		parts[i] = read_member(&binding->members[i], record, binding->field);
-	if (binding->type->kind == KIND_NUMERIC)
-	{
-		result.form = VALUE_TEXT;
-		expect(parts[0].form == VALUE_INTEGER && parts[0].integer == (int) parts[0].integer &&
-			   parts[1].form == VALUE_BYTES &&
-			   bq_decimal_from_avro(parts[1].bytes, (int) parts[0].integer, &result.bytes));
-	}
-	return result;
+		members.list->items[i] = read_member(&binding->members[i], record, binding->field);
+	return bq_read_record(binding, members);
 }
 
 /* A column, or one element of an array. */
 static Value
 read_value(const Binding *binding, const json_t *value)
 {
-	ValueKind kind = binding->type->kind;
 	FieldType type = binding->field->type;
 	Bytes text = bytes_make(json_string_value(value), json_string_length(value));
 
@@ -218,11 +174,7 @@ read_value(const Binding *binding, const json_t *value)
 	expect(json_is_string(value));
 	if (type == FIELD_RANGE)
 		return read_range(binding->field->element, text.data);
-	if (value_kind_form(kind) == VALUE_TEXT)
-		return read_as_text(type, text);
-	if (type == FIELD_INT64 && (kind == KIND_TIMESTAMP || kind == KIND_TIMESTAMPTZ))
-		type = FIELD_TIMESTAMP;
-	return read_scalar(type, text, &kind);
+	return bq_read_scalar(binding, read_scalar(type, text));
 }
 
 static const json_t *
