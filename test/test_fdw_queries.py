@@ -57,6 +57,21 @@ def test_order_by_is_pushed_without_a_limit(db, bigquery, key):
     assert "Sorted" not in explain(db, 'SELECT id FROM ft ORDER BY v COLLATE "und-x-icu"')
 
 
+def test_nan_and_null_are_ordered_as_merge_joins_and_rescans_expect(db, bigquery):
+    values = "g, ('{NaN,-0,0,Infinity,-Infinity,1,NULL}'::float8[])[g % 7 + 1]"
+    create_table(db, bigquery, "id int, f float8", values=values, rows=14)
+    db.execute("CREATE TABLE twin AS TABLE ft; SET enable_hashjoin = off")
+    for query in (
+        "SELECT id FROM ft ORDER BY f DESC NULLS LAST, id",
+        "SELECT min(id) FROM ft GROUP BY f ORDER BY f LIMIT 5",
+        """SELECT count(*) FROM (SELECT f FROM ft GROUP BY f ORDER BY f) a
+           FULL JOIN (SELECT * FROM ft ORDER BY f) b USING (f)""",
+        """SELECT ARRAY(SELECT id FROM ft WHERE id > g ORDER BY f, id)
+           FROM generate_series(1, 2) g""",
+    ):
+        assert db.rows(query) == db.rows(query.replace("ft", "twin")), query
+
+
 def test_groups_are_sorted_and_limited_remotely(db, bigquery):
     create_table(db, bigquery, values="g, 'v' || g % 3", rows=6)
     query = "SELECT avg(id), v FROM ft GROUP BY v ORDER BY max(id) DESC LIMIT 1 OFFSET 1"
