@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
+from harness import wait_until
 from subscribing import Subscription, each_service
 
 PARTITIONED = """
@@ -119,11 +120,17 @@ def test_the_last_updates_of_large_rows_that_stay(db, service, leave, options):
 
 @pytest.mark.parametrize(
     ("kind", "stale", "live"),
-    [("citext", "'ann'", "'Ann'"), ("numeric", "1.0", "1.00")],
-    ids=["citext", "numeric"],
+    [
+        ("citext", "'ann'", "'Ann'"),
+        ("numeric", "1.0", "1.00"),
+        ("text COLLATE loose", "'ann'", "'Ann'"),
+    ],
+    ids=["citext", "numeric", "collation"],
 )
 @each_service("bigtable")
 def test_a_stale_key_that_equals_a_live_one(db, service, kind, stale, live):
+    db.execute("""CREATE COLLATION loose
+                  (provider = icu, locale = 'und-u-ks-level2', deterministic = false)""")
     db.execute(f"""CREATE EXTENSION citext; CREATE TABLE t (id {kind} PRIMARY KEY, n int);
                    INSERT INTO t VALUES ({stale}, 0), ('2.50', 1)""")
     subscription = Subscription(db, service, "TABLE t").wait()
@@ -206,3 +213,48 @@ def test_a_truncated_table_that_leaves_and_is_altered_holds_up_no_other(db, bigt
         db.execute("TRUNCATE q1; ALTER PUBLICATION s DROP TABLE q")
         db.execute("ALTER TABLE q ALTER id TYPE text; INSERT INTO t VALUES (1)")
     assert subscription.check("t") == 1
+
+
+@each_service("bigtable")
+def test_a_detach_between_the_deliveries_of_two_key_changes(db, service):
+    db.execute(f"""{PARTITIONED};
+        CREATE TABLE gate (id int PRIMARY KEY, big text);
+        ALTER TABLE gate ALTER big SET STORAGE EXTERNAL;
+        INSERT INTO gate VALUES (1, repeat('x', 5000))""")
+    subscription = Subscription(db, service, "TABLE p, gate")
+    locker = db.connect()
+    with lagging(subscription):
+        db.execute("UPDATE p SET id = 14 WHERE id = 13")
+        db.execute("UPDATE gate SET id = 1")
+        db.execute(f"UPDATE p SET id = 15 WHERE id = 14; {KEEP}")
+        locker.execute("BEGIN; LOCK gate")
+    wait_until(lambda: subscription.status("blocked_by"))
+    locker.execute("ALTER TABLE p DETACH PARTITION p2; COMMIT")
+    assert check_kept(subscription) == 10
+
+
+@pytest.mark.parametrize(
+    ("key", "leave", "reported"),
+    [
+        ("(id + 0)", "ALTER TABLE p DETACH PARTITION p2", ["p"]),
+        ("(id + 0)", "ALTER TABLE p DETACH PARTITION p1", []),
+        ("(n + 0)", "ALTER TABLE p DETACH PARTITION p2", []),
+        ("id", "DROP TABLE p", ["p"]),
+    ],
+    ids=["expression", "other_partition", "other_column", "drop_table"],
+)
+def test_a_truncate_that_cannot_be_followed_is_reported(db, bigtable, key, leave, reported):
+    db.execute(f"""
+        CREATE TABLE p (id int, n int) PARTITION BY RANGE ({key});
+        CREATE TABLE p1 PARTITION OF p (PRIMARY KEY (id)) FOR VALUES FROM (0) TO (10);
+        CREATE TABLE p2 PARTITION OF p (PRIMARY KEY (id)) FOR VALUES FROM (10) TO (20);
+        INSERT INTO p VALUES (1, 1), (11, 11)""")
+    subscription, start = Subscription(db, bigtable, "TABLE p"), db.cluster.log_position()
+    with lagging(subscription):
+        db.execute(f"TRUNCATE p2; {leave}")
+    errors = subscription.wait().table_status("last_error")
+    assert list(bigtable.rows("p")) == ([b"1", b"11"] if reported else [b"1"])
+    assert re.findall(r'follow a TRUNCATE in table "(\w+)"', db.cluster.log(start)) == reported
+    if "DROP" not in leave:
+        assert [table for table, error in errors.items() if error] == reported
+        assert subscription.table_status() == {"p": "streaming"}

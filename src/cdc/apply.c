@@ -233,7 +233,8 @@ may_outlast_source(const StreamTable *table)
 
 /*
  * The WAL lacks an unchanged TOAST value, so the whole current row is sent instead.  If the row has
- * gone since, either a later change says so, or the destination still has the value.
+ * gone since, either a later change says so, or the destination still has the value.  That must
+ * move with the key, since the table may have lost the row by the time that the later one is sent.
  */
 static void
 put_current_row(StreamTable *table, RowChange *change, Stamp stamp)
@@ -249,7 +250,8 @@ put_current_row(StreamTable *table, RowChange *change, Stamp stamp)
 	current = run.lookup != NULL
 				  ? lookup_row(run.lookup, change->new_row, table->partition, &source)
 				  : NULL;
-	recalls = current == NULL && (run.lookup == NULL || may_outlast_source(table));
+	recalls = current == NULL &&
+			  (run.lookup == NULL || change->old_row != NULL || may_outlast_source(table));
 	if (current != NULL)
 	{
 		take_current_values(table->layout, change->new_row, source->table, current);
@@ -359,6 +361,7 @@ apply_truncate(StreamTable *table, const Record *record, Stamp stamp)
 {
 	Operation operation = record->operation;
 	Destination *destination = use_stream_layout(table);
+	List *partitions = NIL;
 
 	if (table->shape->is_history)
 		shape_put(table->shape, table->writer,
@@ -372,9 +375,10 @@ apply_truncate(StreamTable *table, const Record *record, Stamp stamp)
 	else if (!reconcile_truncate_partitions(table,
 											operation == OPERATION_TRUNCATE
 												? makeBoolConst(true, false)
-												: plugin_read_bounds(record),
+												: plugin_read_bounds(record, &partitions),
 											stamp, transaction.commit_time))
 	{
+		reconcile_report_missed_truncate(table, partitions);
 		request_sweep(table);
 		return;
 	}

@@ -450,6 +450,20 @@ lookup_has_place_for(Lookup *lookup, const Value *key)
 	return found;
 }
 
+bool
+lookup_has_place_for_any_key(Lookup *lookup)
+{
+	RoleSwitch previous = role_assume(lookup->owner);
+	bool found = false;
+	ListCell *cell;
+
+	make_places(lookup);
+	role_restore(previous);
+	foreach (cell, lookup->places)
+		found |= ((Place *) lfirst(cell))->bounds == NULL;
+	return found;
+}
+
 /* Has a column been retyped since the bounds were made, or the parent of a hash partition dropped?
  */
 static bool

@@ -239,6 +239,7 @@ send_truncated_bounds(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, O
 {
 	Plugin *plugin = decoding->output_plugin_private;
 	List *bounds = NIL;
+	List *leaves = NIL;
 	Relation last = NULL;
 	Value text;
 
@@ -248,22 +249,27 @@ send_truncated_bounds(LogicalDecodingContext *decoding, ReorderBufferTXN *txn, O
 			continue;
 		last = relations[i];
 		bounds = lappend(bounds, partition_bounds(RelationGetRelid(last)));
+		if (last->rd_rel->relkind == RELKIND_RELATION)
+			leaves = lappend_oid(leaves, RelationGetRelid(last));
 	}
-	text = value_text(bytes_of_string(
-		nodeToString(list_member_ptr(bounds, NULL) ? NULL : make_orclause(bounds))));
+	text = value_text(bytes_of_string(nodeToString(
+		list_make2(leaves, list_member_ptr(bounds, NULL) ? NULL : make_orclause(bounds)))));
 	begin_change(decoding, txn, source_get(plugin->sources, last), NULL);
 	record_write_change(decoding->out, OPERATION_TRUNCATE_PARTITION, root, 1, &text, NULL);
 	OutputPluginWrite(decoding, true);
 }
 
 Node *
-plugin_read_bounds(const Record *record)
+plugin_read_bounds(const Record *record, List **partitions)
 {
 	Column column = {.type = {KIND_TEXT}};
 	Value text;
+	List *pair;
 
 	record_read_rows(record, &(TableDesc){.columns = &column, .column_count = 1}, &text, NULL);
-	return stringToNode(bytes_copy(text.bytes).data);
+	pair = stringToNode(bytes_copy(text.bytes).data);
+	*partitions = linitial(pair);
+	return lsecond(pair);
 }
 
 static void

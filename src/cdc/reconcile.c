@@ -4,8 +4,10 @@
  */
 #include "postgres.h"
 
+#include "access/table.h"
 #include "utils/memutils.h"
 
+#include "cdc/membership.h"
 #include "cdc/stream.h"
 #include "crash_point.h"
 #include "delivery/catalog.h"
@@ -133,6 +135,56 @@ reconcile_truncate_partitions(StreamTable *table, Node *bounds, Stamp stamp,
 	remote_scan_warn(scan);
 	MemoryContextDelete(scan->context);
 	return can_tell;
+}
+
+static bool
+sweep_reaches(StreamTable *table, List *partitions)
+{
+	List *published =
+		membership_open_partitions(stream.subscription, stream.sources, table->relation);
+	bool any_has_left = false;
+	Lookup *lookup;
+	ListCell *cell;
+
+	if (published == NIL)
+		return false;
+	membership_close_partitions(published);
+	foreach (cell, partitions)
+	{
+		Source *source;
+		Relation partition =
+			source_open(stream.sources, lfirst_oid(cell), table->relation, &source);
+
+		any_has_left |= partition == NULL;
+		if (partition != NULL)
+			table_close(partition, AccessShareLock);
+	}
+	if (!any_has_left || option_is(table->state.setup.options, "on_detach", "delete"))
+		return true;
+	lookup = lookup_begin(table, table->shape->source, NULL);
+	return lookup != NULL && lookup_has_place_for_any_key(lookup);
+}
+
+/* A table that has left has no status to show it in. */
+void
+reconcile_report_missed_truncate(StreamTable *table, List *partitions)
+{
+	worker_begin();
+	if (!sweep_reaches(table, partitions))
+	{
+		catalog_query("UPDATE gcsink.table_progress SET needs_backfill = true"
+					  " WHERE subscription = $1 AND relation = $2",
+					  PARAM_INT(stream.subscription->id), PARAM_OID(table->relation));
+		ereport(
+			WARNING, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("gcsink subscription \"%s\" could not follow a TRUNCATE in table \"%s\"",
+				   stream.subscription->name, table->shape->source->name),
+			errdetail(
+				"The table or the partition has left the publication since, so %s table \"%s\" keeps the rows.",
+				table->destination->sink->title, table->destination->address),
+			errhint("Remove them with the service's own tools."));
+	}
+	worker_commit(false);
 }
 
 /* Removes remote rows that the source no longer has.  After a crash it begins again. */

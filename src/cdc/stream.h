@@ -163,6 +163,9 @@ extern void reconcile_truncate(StreamTable *table, Destination *destination, Sta
 /* False, with nothing done, if a key does not tell whether it is within the partitions' bounds. */
 extern bool reconcile_truncate_partitions(StreamTable *table, Node *bounds, Stamp stamp,
 										  TimestampTz commit_time);
+
+/* After that: says so if a sweep cannot make up for it, since the partitions have left. */
+extern void reconcile_report_missed_truncate(StreamTable *table, List *partitions);
 extern void reconcile_sweep_step(StreamTable *table);
 extern void reconcile_retry(StreamTable *table);
 extern void reconcile_repair_step(StreamTable *table);
@@ -193,6 +196,7 @@ extern Value *lookup_row(Lookup *lookup, const Value *key, Oid partition, Source
 
 /* False if the key can only be that of a partition which has been detached or dropped. */
 extern bool lookup_has_place_for(Lookup *lookup, const Value *key);
+extern bool lookup_has_place_for_any_key(Lookup *lookup);
 
 /* Sets the bounds, over the table's columns, for the next.  False if keys cannot be held to them.
  */
