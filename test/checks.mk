@@ -26,10 +26,11 @@ build/fuzz/%.o: %.c build/major-version | $(PROTO_SOURCES)
 
 -include $(FUZZ_OBJS:.o=.d) $(FUZZ_MAIN_OBJS:.o=.d)
 
-build/fuzz/fuzz.so: $(FUZZ_MAIN_OBJS) $(FUZZ_OBJS)
+# Bound to itself, or the preloaded sanitizer's empty hooks would take libFuzzer's coverage.
+build/fuzz/fuzz.so: $(FUZZ_MAIN_OBJS) $(FUZZ_OBJS) test/checks.mk
 	$(RM) $(@:.so=.a) && $(AR) rcsT $(@:.so=.a) $(FUZZ_OBJS)
 	$(FUZZ_CC) -shared -o $@ $(FUZZ_MAIN_OBJS) $(@:.so=.a) $(FUZZ_WRAPPED:%=-Wl,--wrap=%) \
-		$(call clang_runtime,fuzzer_no_main,a) -lstdc++ $(LDFLAGS) $(SHLIB_LINK)
+		-Wl,-Bsymbolic-functions $(call clang_runtime,fuzzer_no_main,a) -lstdc++ $(LDFLAGS) $(SHLIB_LINK)
 
 # Starts the sanitizer before any library can: started by a malloc under gettext's lock, it hangs.
 build/fuzz/start.so:

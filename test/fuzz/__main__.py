@@ -25,7 +25,7 @@ def fuzz(cluster, arguments, target):
         (corpus / str(seed)).write_bytes(TARGETS[target](Random(seed))[0])
     library = cluster.file("fuzz.so", arguments.library.read_bytes())
     starter = cluster.file("start.so", arguments.library.with_name("start.so").read_bytes())
-    options = "-timeout=60,-verbosity=0,-print_final_stats=1"
+    options = "-timeout=60,-print_final_stats=1"
     options += f",-artifact_prefix=../finding-{target}-"
     print(f"Fuzzing {target} for {arguments.seconds} s of CPU time", flush=True)
     done = subprocess.run(
@@ -48,9 +48,15 @@ def fuzz(cluster, arguments, target):
     for finding in cluster.folder.glob(f"finding-{target}-*"):
         print(f"The input is in {shutil.copy(finding, arguments.library.parent)}")
     runs = re.search(r"number_of_executed_units: (\d+)", done.stderr)
-    passed = done.returncode == 0 and runs is not None
-    print(f"Nothing found in {runs[1]} inputs" if passed else done.stderr, flush=True)
-    return passed
+    edges = re.findall(r" cov: (\d+)", done.stderr)
+    if done.returncode != 0 or runs is None:
+        print(re.sub(r"(?m)^#\d+\t.*\n", "", done.stderr), flush=True)
+        return False
+    if not edges:
+        print("libFuzzer got no coverage, so its inputs were blind", flush=True)
+        return False
+    print(f"Nothing found in {runs[1]} inputs, which reached {edges[-1]} edges", flush=True)
+    return True
 
 
 def main():
