@@ -258,3 +258,17 @@ def test_a_truncate_that_cannot_be_followed_is_reported(db, bigtable, key, leave
     if "DROP" not in leave:
         assert [table for table, error in errors.items() if error] == reported
         assert subscription.table_status() == {"p": "streaming"}
+
+
+def test_a_large_row_under_a_temporal_key(db, bigtable):
+    if db.connection.info.server_version < 180000:
+        pytest.skip("WITHOUT OVERLAPS needs PostgreSQL 18")
+    db.execute("""
+        CREATE TABLE t (id int4range, during int4multirange, n int, big text,
+                        PRIMARY KEY (id, during WITHOUT OVERLAPS));
+        ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
+        INSERT INTO t VALUES ('[1,2)', '{[1,3), [7,9)}', 0, repeat('a', 5000)),
+                             ('[1,2)', '{[4,6)}', 0, repeat('b', 5000))""")
+    subscription = Subscription(db, bigtable, "TABLE t").wait()
+    db.execute("UPDATE t SET n = 1")
+    assert subscription.check() == 2

@@ -10,6 +10,7 @@
 #include "access/sysattr.h"
 #include "access/table.h"
 #include "access/tableam.h"
+#include "catalog/pg_am.h"
 #include "executor/executor.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
@@ -258,6 +259,21 @@ search_datums(const Lookup *lookup, const Value *key)
 	return refused == NULL ? datums : NULL;
 }
 
+/* A key WITHOUT OVERLAPS has a GiST index, which cannot be searched in this way. */
+static bool
+has_btree_for_key(const Lookup *lookup, const Source *source)
+{
+	Relation index;
+	bool is_btree;
+
+	if (!tables_share_key(source->table, lookup->layout))
+		return false;
+	index = index_open(source->key_index, AccessShareLock);
+	is_btree = index->rd_rel->relam == BTREE_AM_OID;
+	index_close(index, NoLock);
+	return is_btree;
+}
+
 static Value *
 read_by_index(const Lookup *lookup, const Value *key, const Datum *datums, Relation partition,
 			  Source *source)
@@ -351,7 +367,7 @@ lookup_row(Lookup *lookup, const Value *key, Oid partition_id, Source **source)
 
 	PushActiveSnapshot(GetLatestSnapshot());
 	progress_note_read();
-	if (partition != NULL && tables_share_key((*source)->table, lookup->layout))
+	if (partition != NULL && has_btree_for_key(lookup, *source))
 		row = read_by_index(lookup, key, datums, partition, *source);
 	else
 		row = read_by_query(lookup, key, datums, source);
