@@ -163,3 +163,20 @@ def test_no_process_grows_over_a_long_run_under_faults(db, capsys):
     for service in services.values():
         service.faults().clear()
     check(tables)
+
+
+def test_rows_that_linger_in_many_stages_keep_within_the_senders_memory(db, counter, bigquery):
+    """Each table gets a little more than a request, and the rest waits for its stage to end."""
+    server = counter.create_server(db, bigquery, write_mode="merge")
+    tables, rows = 200, 1060
+    for n in range(tables):
+        sent = counter.rows(bigquery)
+        db.execute(
+            f"CREATE FOREIGN TABLE t{n} (id int, v text) SERVER {server}"
+            " OPTIONS (key_columns 'id');"
+            f"INSERT INTO t{n} SELECT g, repeat('x', 1000) FROM generate_series(1, {rows}) g"
+        )
+        wait_until(lambda sent=sent: counter.rows(bigquery) > sent)
+    assert max(map(private_memory, workers(db))) < 128 * MEGABYTE
+    assert db.value("SELECT gcsink.wait_for_delivery()")
+    assert counter.rows(bigquery) == tables * rows

@@ -89,7 +89,7 @@ write_list(StringInfo out, const ValueList *list)
 }
 
 static void
-write_values(StringInfo restrict out, uint32 number, const Value *values, int count)
+write_values(StringInfo pg_restrict out, uint32 number, const Value *values, int count)
 {
 	for (const Value *value = values; value < values + count; value++)
 	{

@@ -57,15 +57,12 @@ is_ordered_by_key(WriteMode mode)
 	return mode == WRITE_FENCED || mode == WRITE_UNFENCED;
 }
 
-/* Until it is trimmed, its buffers grow by doubling and may take twice what they hold. */
 static void
 count_memory(Batch *batch)
 {
-	int64 held =
-		(int64) sizeof(Entry) * batch->entry_count + batch->encoded.len + batch->sources.len;
-
 	batched_bytes -= batch->bytes;
-	batch->bytes = batch->is_trimmed ? held : 2 * held;
+	batch->bytes = (int64) sizeof(Entry) * batch->entry_capacity + batch->encoded.maxlen +
+				   batch->sources.maxlen;
 	batched_bytes += batch->bytes;
 }
 
@@ -83,7 +80,7 @@ trim_batch(Batch *batch)
 	resize_buffer(&batch->sources, batch->sources.len);
 	batch->entry_capacity = batch->entry_count;
 	batch->entries = repalloc(batch->entries, sizeof(Entry) * batch->entry_count);
-	batch->sealed = batch->is_trimmed = true;
+	batch->sealed = true;
 	count_memory(batch);
 }
 
@@ -91,7 +88,8 @@ trim_batch(Batch *batch)
 static void
 size_like(Batch *batch, const Batch *model)
 {
-	Size limit = model->layout->destination->batch_bytes;
+	Size limit =
+		Min(model->layout->destination->batch_bytes, gcsink_sender_memory_kb * (1024L / 16));
 
 	resize_buffer(&batch->encoded, Min(model->encoded.len, limit) * 9 / 8);
 	resize_buffer(&batch->sources, Min(model->sources.len, limit) * 9 / 8);
@@ -121,11 +119,13 @@ batch_open(Writer *writer)
 	initStringInfo(&batch->encoded);
 	initStringInfo(&batch->sources);
 	if (last != NULL)
-	{
 		trim_batch(last);
+
+	/* A staged batch may stay nearly empty for minutes. */
+	if (last != NULL && !batch->layout->is_staged)
 		size_like(batch, last);
-	}
 	batch->entries = palloc(sizeof(Entry) * batch->entry_capacity);
+	count_memory(batch);
 	MemoryContextSwitchTo(previous);
 
 	dlist_push_tail(&writer->batches, &batch->link);

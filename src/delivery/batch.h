@@ -58,8 +58,7 @@ typedef struct Batch
 	uint64 follows; /* batches up to this one have keys in common with it, and must finish first */
 	bool sealed;
 	bool ends_stage;
-	bool is_trimmed; /* its buffers take no more than they hold */
-	int64 bytes;
+	int64 bytes; /* that its buffers take */
 
 	StringInfoData encoded;
 	StringInfoData sources;

@@ -77,12 +77,16 @@ def measure(cluster, action):
         watcher.join()
 
 
+def check_arrivals(service, before, rows):
+    if (arrived := rows_received(service) - before) != rows:
+        raise AssertionError(f"{service} received {arrived} rows, not {rows}")
+
+
 def measure_delivery(cluster, service, rows, action):
     """The same, and check that exactly so many rows reached the counting endpoint."""
     before = rows_received(service)
     sample = measure(cluster, action)
-    if (arrived := rows_received(service) - before) != rows:
-        raise AssertionError(f"{service} received {arrived} rows, not {rows}")
+    check_arrivals(service, before, rows)
     return sample
 
 

@@ -55,10 +55,11 @@ SHAPES = {
         {
             "doc": (
                 "jsonb",
-                "jsonb_build_object('id', g, 'tags', array['a', 'b'], 'key', md5(g::text))",
+                "SELECT jsonb_object_agg('key' || i, jsonb_build_array(g + i, md5(g || '.' || i)))"
+                " FROM generate_series(1, 10) i",
             )
         },
-        weight=2,
+        weight=4,
     ),
     "array": Shape(
         {

@@ -18,11 +18,11 @@ def measure_baseline(db):
     return measure(db.cluster, partial(db.execute, "COPY source TO '/dev/null' (FORMAT binary)"))
 
 
-def subscribe(db, contender, **arguments):
+def subscribe(db, server, **arguments):
     db.execute(
         "SELECT gcsink.create_subscription('copy', 'bench', %(server)s,"
         " copy_data => %(copy_data)s, enabled => %(enabled)s)",
-        {"server": contender.create_server(db), **arguments},
+        {"server": server, **arguments},
     )
 
 
@@ -32,7 +32,7 @@ def initial_copy(db, run):
     for _ in range(run.repeats):
         samples["COPY TO /dev/null"].append(measure_baseline(db))
         for name, contender in CONTENDERS.items():
-            subscribe(db, contender, copy_data=True, enabled=False)
+            subscribe(db, contender.create_server(db), copy_data=True, enabled=False)
             action = partial(deliver, db, "copy")
             samples[name].append(measure_delivery(db.cluster, contender.service, run.rows, action))
             db.execute("SELECT gcsink.drop_subscription('copy')")
@@ -51,7 +51,7 @@ def verify(db, run):
     for _ in range(run.repeats):
         samples["COPY TO /dev/null"].append(measure_baseline(db))
         for name, contender in CONTENDERS.items():
-            subscribe(db, contender, copy_data=False, enabled=True)
+            subscribe(db, contender.create_server(db), copy_data=False, enabled=True)
             samples[name].append(measure(db.cluster, find_all_missing))
             db.execute("SELECT gcsink.drop_subscription('copy')")
     report("verify against an empty destination", run.rows, None, samples)

@@ -6,7 +6,7 @@ import urllib.request
 from contextlib import contextmanager
 from functools import partial
 
-from bench.measure import measure, report
+from bench.measure import measure, measure_delivery, report
 from bench.shapes import CONTENDERS
 from bench.workload_insert import create_postgres_server
 from bigquery_double import rest_values, schema, values
@@ -77,7 +77,10 @@ def filled_tables(db, run):
 
 
 def compare(db, run, title, rows, action, tables=KEYED, reset=None, target=None):
-    """action(table) returns how many rows it dealt with. reset readies postgres_fdw's table."""
+    """action(table) returns how many rows it dealt with.
+
+    If it writes them, reset readies postgres_fdw's table, and the others' rows must arrive.
+    """
     samples = {table: [] for table in ["postgres_fdw", *tables]}
 
     def checked(table):
@@ -88,7 +91,11 @@ def compare(db, run, title, rows, action, tables=KEYED, reset=None, target=None)
         if reset:
             db.execute(reset)
         for table, taken in samples.items():
-            taken.append(measure(db.cluster, partial(checked, table)))
+            act = partial(checked, table)
+            if reset and table in CONTENDERS:
+                taken.append(measure_delivery(db.cluster, CONTENDERS[table].service, rows, act))
+            else:
+                taken.append(measure(db.cluster, act))
     report(title, rows, target, samples)
 
 
@@ -98,12 +105,13 @@ def one_by_one(db, statement, table):
     return sum(connection.execute(statement.format(table), [key]).rowcount for key in keys)
 
 
-def scans(db, run):
-    def scan(table):
-        return db.value(f"SELECT count(t.*) FROM (TABLE {table} OFFSET 0) t")
+def scan(db, table):
+    return db.value(f"SELECT count(t.*) FROM (TABLE {table} OFFSET 0) t")
 
+
+def scans(db, run):
     with filled_tables(db, run):
-        compare(db, run, "Scan of all columns", run.rows, scan, target=1.5)
+        compare(db, run, "Scan of all columns", run.rows, partial(scan, db), target=1.5)
         # This leaves out the time that BigQuery takes to run a look-up's job.
         look_up = partial(one_by_one, db, "SELECT * FROM {} WHERE id = %s")
         compare(db, run, "Look-ups, one a statement", SMALL_STATEMENTS, look_up)
@@ -130,13 +138,14 @@ def updates_and_deletes(db, run):
 
 
 def copy_from(db, run):
+    """postgres_fdw batches COPY from PostgreSQL 16 on, so only there is it a fair baseline."""
     path = db.cluster.folder / "rows.copy"
 
     def copy(table):
         return db.execute(f"COPY {table} FROM '{path}'").rowcount
 
     with filled_tables(db, run):
-        db.execute(f"COPY source TO '{path}'")
+        db.execute(f"COPY source TO '{path}'; ALTER TABLE remote DROP CONSTRAINT remote_pkey")
         compare(
             db,
             run,

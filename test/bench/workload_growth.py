@@ -44,6 +44,8 @@ def huge_transactions(db, run):
 
         db.execute("VACUUM FREEZE source")
         for name, contender in CONTENDERS.items():
+            # The sender may have gone, and its start would weigh more on the small job.
+            db.execute(f'INSERT INTO "{name}" TABLE source LIMIT 1')
             db.execute("CHECKPOINT")
             insert = partial(db.execute, f'INSERT INTO "{name}" TABLE source')
             sample = measure_delivery(db.cluster, contender.service, rows, insert)

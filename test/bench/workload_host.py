@@ -2,8 +2,9 @@
 
 import statistics
 import subprocess
+import time
 
-from bench.measure import pgbench
+from bench.measure import check_arrivals, pgbench, rows_received
 from bench.shapes import CONTENDERS
 from harness.cluster import Cluster
 from harness.database import Database
@@ -20,8 +21,12 @@ def compare(title, run, baseline, contender, *options):
     """The two take turns, and the ratio is the median of the pairs', since the machine drifts."""
     pairs = [(baseline(*options), contender(*options)) for _ in range(2 * run.repeats + 1)]
     rates = [statistics.median(side) for side in zip(*pairs, strict=True)]
-    ratio = statistics.median(ours / theirs for theirs, ours in pairs)
-    print(f"  {title:<36}{rates[0]:>12,.0f}{rates[1]:>12,.0f}{ratio:>7.2f}x", flush=True)
+    low, ratio, high = statistics.quantiles(ours / theirs for theirs, ours in pairs)
+    print(
+        f"  {title:<36}{rates[0]:>12,.0f}{rates[1]:>12,.0f}{ratio:>7.2f}x"
+        f"  (quartiles {low:.2f} and {high:.2f})",
+        flush=True,
+    )
 
 
 def pgbench_cost(db, run):
@@ -40,7 +45,7 @@ def pgbench_cost(db, run):
         compare("the same, -C", run, on(plain), on(preloaded), *OPTIONS, "-C")
 
         db.execute(
-            "CREATE PUBLICATION bench FOR TABLE pgbench_accounts, pgbench_tellers, pgbench_branches"
+            "CREATE PUBLICATION bench FOR TABLES IN SCHEMA public WITH (publish = 'insert, update')"
         )
         server = CONTENDERS["BigQuery upsert"].create_server(db)
         db.execute(
@@ -50,7 +55,15 @@ def pgbench_cost(db, run):
         def subscribed(*options):
             db.execute("SELECT gcsink.resume_subscription('bench')")
             db.execute("SELECT gcsink.wait_for_delivery('bench')")
+            before, start = rows_received("bigquery"), time.perf_counter()
             rate = pgbench(db, *options)
+            seconds = time.perf_counter() - start
+
+            # What the subscription has left to do counts against it.
+            db.execute("SELECT gcsink.wait_for_delivery('bench')")
+            rate *= seconds / (time.perf_counter() - start)
+            check_arrivals("bigquery", before, 4 * db.value("SELECT count(*) FROM pgbench_history"))
+            db.execute("TRUNCATE pgbench_history")
             db.execute("SELECT gcsink.pause_subscription('bench')")
             return rate
 

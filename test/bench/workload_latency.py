@@ -4,13 +4,14 @@ import statistics
 import subprocess
 import time
 
-from bench.measure import Sample, measure_delivery, pgbench, report, rows_received
+from bench.measure import Sample, check_arrivals, measure_delivery, pgbench, report, rows_received
 from bench.shapes import CONTENDERS
 from bench.workload_cdc import create_source, deliver, subscribe
 from bench.workload_network import LATENCY_MS, other_endpoint
 
 CLIENTS = 32
 SECONDS = 4
+PROBE_MS = 10
 
 
 def insert_script(db, table, shape):
@@ -57,8 +58,11 @@ def probe(db, service, running):
         start = time.perf_counter()
         while rows_received(service) - before < committed:
             pass
-        waits.append(1000 * (time.perf_counter() - start))
-        time.sleep(0.01)
+        wait = 1000 * (time.perf_counter() - start)
+
+        # A long wait also stands for the probes that it has kept from being made.
+        waits += [wait - late for late in range(0, int(wait) + 1, PROBE_MS)]
+        time.sleep(PROBE_MS / 1000)
     return waits
 
 
@@ -77,9 +81,13 @@ def cdc_latency(db, run):
         subscribe(db, name, contender.create_server(db))
         deliver(db, name)
         options = ["-n", "-Mprepared", "-c4", "-R5000", f"-T{SECONDS * run.repeats}", f"-f{script}"]
+        before = rows_received(contender.service)
         with subprocess.Popen(["pgbench", *options, db.name], stdout=subprocess.DEVNULL) as load:
             waits = probe(db, contender.service, lambda load=load: load.poll() is None)
-        rate = db.value("SELECT count(*) FROM source") / (SECONDS * run.repeats)
+        rows = db.value("SELECT count(*) FROM source")
+        db.execute("SELECT gcsink.wait_for_delivery()")
+        check_arrivals(contender.service, before, rows)
+        rate = rows / (SECONDS * run.repeats)
         p99 = statistics.quantiles(waits, n=100)[-1]
         print(f"  {name:<24}{rate:>12,.0f}{statistics.median(waits):>12.1f}{p99:>10.1f}")
         db.execute("SELECT gcsink.drop_subscription(%s)", [name])

@@ -7,10 +7,13 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from bench.measure import measure_delivery, report
+from bench.measure import measure, measure_delivery, report
 from bench.shapes import CONTENDERS
 from bench.workload_cdc import create_source, deliver, subscribe, write_backlog
+from bench.workload_copy import subscribe as subscribe_to_copy
+from bench.workload_fdw import KEYED, filled_tables, scan
 from harness.daemons import counting_endpoint
+from harness.database import Database
 from harness.services import SERVICES, unique_name
 from secured.issuer import Authority, Issuer
 
@@ -31,10 +34,11 @@ def other_endpoint(latency_ms=0, certificate=None):
 def compare_ways(db, run, ways, target):
     """ways maps a name to an endpoint's context manager and a function that makes a server."""
     create_source(db, run.shape)
+    servers = {}
     for name, contender in CONTENDERS.items():
         for way, (environment, create_server) in ways.items():
             with environment():
-                server = create_server(contender)
+                server = servers[name, way] = create_server(contender)
             db.execute(
                 f'CREATE FOREIGN TABLE "{name} {way}" ({run.shape.definition})'
                 f" SERVER {server} OPTIONS (table_name 'remote', key_columns 'id')"
@@ -49,12 +53,18 @@ def compare_ways(db, run, ways, target):
     def by_insert(name, _repeat):
         db.execute(f'INSERT INTO "{name}" SELECT * FROM source')
 
-    for title, action in ("CDC", by_cdc), ("INSERT ... SELECT", by_insert):
+    def by_copy(_name, _repeat):
+        deliver(db, "copy")
+
+    actions = {"CDC": by_cdc, "INSERT ... SELECT": by_insert, "Initial copy": by_copy}
+    for title, action in actions.items():
         for name, contender in CONTENDERS.items():
             samples = {way: [] for way in ways}
             for repeat in range(run.repeats):
                 for way, (environment, _) in ways.items():
                     act = partial(action, f"{name} {way}", repeat)
+                    if action is by_copy:
+                        subscribe_to_copy(db, servers[name, way], copy_data=True, enabled=False)
                     db.execute("CHECKPOINT")
                     with environment():
                         sample = measure_delivery(db.cluster, contender.service, run.rows, act)
@@ -73,6 +83,30 @@ def slow_replies(db, run):
     with other_endpoint(LATENCY_MS) as slowly:
         ways = {"at once": (nullcontext, plain), f"after {LATENCY_MS} ms": (slowly, plain)}
         compare_ways(db, run, ways, target=0.8)
+
+
+def slow_scans(db, run):
+    samples = {name: {} for name in KEYED}
+    slow_db = Database.create(db.cluster, "slow")
+
+    def scan_each(database, way):
+        def scan_all(name):
+            if (count := scan(database, f'"{name}"')) != run.rows:
+                raise AssertionError(f"a scan of {name} gave {count} rows, not {run.rows}")
+
+        with filled_tables(database, run):
+            for name in KEYED:
+                act = partial(scan_all, name)
+                samples[name][way] = [measure(db.cluster, act) for _ in range(run.repeats)]
+
+    try:
+        scan_each(db, "at once")
+        with other_endpoint(LATENCY_MS) as slowly, slowly():
+            scan_each(slow_db, f"after {LATENCY_MS} ms")
+    finally:
+        slow_db.drop()
+    for name in KEYED:
+        report(f"Scan of {name}", run.rows, 0.8, samples[name])
 
 
 def tls(db, run):
@@ -103,5 +137,5 @@ def tls(db, run):
         compare_ways(db, run, {"plaintext": plain, "TLS": (endpoint, secured)}, target=None)
 
 
-WORKLOADS = [slow_replies]
+WORKLOADS = [slow_replies, slow_scans]
 ON_REQUEST = [tls]
