@@ -32,6 +32,7 @@
 #include "delivery/worker.h"
 
 #define RANGE_BLOCKS 256
+#define PUMP_BLOCKS 32 /* under one snapshot, so that reading and sending overlap */
 
 static bool
 is_among(VirtualTransactionId transaction, const VirtualTransactionId *others, int count)
@@ -170,11 +171,17 @@ copy_blocks(StreamTable *table, Writer *writer, Relation partition, CopyCursor *
 			table_put_read(table, writer, OPERATION_INSERT, row, table->state.copy_overrides);
 			cursor->rows_copied++;
 		}
+		if (keep_snapshot && block / PUMP_BLOCKS != cursor->block / PUMP_BLOCKS &&
+			standbys_have(stream.read_lsn))
+			writer_pump(writer, false);
 		cursor->block = block;
 		cursor->offset = offset;
 		stopped = writer_is_full(writer) && !keep_snapshot;
 		if (writer_is_full(writer) && keep_snapshot)
+		{
+			progress_await_standbys();
 			pump_alone(writer, false);
+		}
 		MemoryContextSwitchTo(previous);
 		MemoryContextReset(context);
 	}

@@ -109,7 +109,6 @@ serve_job(const Route *route, json_t *body, json_t **reply)
 					   "state", "DONE", "jobComplete", true, "schema", "fields", "configuration",
 					   "query", "destinationTable", "projectId", route->project, "datasetId",
 					   "_results", "tableId", "empty");
-	json_object_set_new(*reply, "totalRows", json_sprintf("%lld", stocked_rows()));
 	if (json_is_true(json_object_get(jobs, id)))
 		json_object_set_new(*reply, "configuration", json_pack("{s:{}}", "load"));
 	answer_look_up(body, *reply);
