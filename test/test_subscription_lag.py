@@ -52,7 +52,9 @@ def test_ddl_that_is_undone_before_it_is_seen(db, bigtable, away, back):
         CREATE TABLE a.t (id int PRIMARY KEY, n int, m mood DEFAULT 'ok');
         INSERT INTO a.t VALUES (1, 0), (2, 0); SET search_path = public, a, b""")
     subscription = Subscription(db, bigtable, "TABLES IN SCHEMA a").wait()
+    db.execute("CREATE SEQUENCE own START 77; SELECT nextval('own')")
     db.execute(f"{away}; UPDATE t SET n = 1; DELETE FROM t WHERE id = 2; {back}")
+    assert db.value("SELECT lastval()") == 77
     assert subscription.check("a.t") == 1
     assert db.value("SELECT count(*) FROM gcsink.repairs") == 0
 

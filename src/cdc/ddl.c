@@ -17,6 +17,15 @@
 #include "cdc/ddl.h"
 #include "delivery/catalog.h"
 
+/*
+ * Traces the (writer, partition) of a query.  Their numbers come from the transaction and the
+ * partition, since the table's own sequence would change what lastval() gives this session.
+ */
+#define TRACE(query) \
+	"INSERT INTO gcsink.repairs (writer, number, remove_extra, frame) OVERRIDING SYSTEM VALUE" \
+	" SELECT writer, ~(txid_current() % 2147483648 << 32 | partition::bigint), false," \
+	"	oidsend(partition) FROM (" query ") traced ON CONFLICT DO NOTHING"
+
 static ProcessUtility_hook_type next_utility_hook;
 
 static bool
@@ -69,17 +78,17 @@ static void
 trace_table(Oid table, Oid old_schema)
 {
 	catalog_query(
-		"INSERT INTO gcsink.repairs (writer, remove_extra, frame)"
-		" SELECT t.writer, false, oidsend(p.partition)"
-		" FROM gcsink.subscription_settings s"
-		"	JOIN gcsink.partition_progress p ON p.subscription = s.id AND p.published"
-		"	JOIN gcsink.table_progress t ON t.subscription = s.id AND t.relation = p.relation"
-		"	JOIN pg_class c ON c.oid = $1"
-		" WHERE (p.partition = $1 OR c.relkind = 'p'"
-		"		AND $1 IN (SELECT pg_partition_ancestors(p.partition)::oid))"
-		"	AND (c.relpersistence = 'u' OR c.relnamespace <> $2 AND EXISTS ("
-		"		SELECT FROM pg_publication b JOIN pg_publication_namespace n ON n.pnpubid = b.oid"
-		"		WHERE b.pubname = s.publication AND n.pnnspid = $2))",
+		TRACE(
+			"SELECT t.writer, p.partition::oid"
+			" FROM gcsink.subscription_settings s"
+			"	JOIN gcsink.partition_progress p ON p.subscription = s.id AND p.published"
+			"	JOIN gcsink.table_progress t ON t.subscription = s.id AND t.relation = p.relation"
+			"	JOIN pg_class c ON c.oid = $1"
+			" WHERE (p.partition = $1 OR c.relkind = 'p'"
+			"		AND $1 IN (SELECT pg_partition_ancestors(p.partition)::oid))"
+			"	AND (c.relpersistence = 'u' OR c.relnamespace <> $2 AND EXISTS ("
+			"		SELECT FROM pg_publication b JOIN pg_publication_namespace n ON n.pnpubid = b.oid"
+			"		WHERE b.pubname = s.publication AND n.pnnspid = $2))"),
 		PARAM_OID(table), PARAM_OID(old_schema));
 }
 
@@ -87,11 +96,10 @@ static void
 trace_all_tables(void)
 {
 	catalog_query(
-		"INSERT INTO gcsink.repairs (writer, remove_extra, frame)"
-		" SELECT t.writer, false, oidsend(c.partition)"
-		" FROM gcsink.subscription_settings s CROSS JOIN gcsink.changed_partitions(s.id) c"
-		"	JOIN gcsink.table_progress t ON t.subscription = s.id AND t.relation = c.relation"
-		" WHERE c.relisted OR c.retyped OR NOT c.published");
+		TRACE("SELECT t.writer, c.partition::oid"
+			  " FROM gcsink.subscription_settings s CROSS JOIN gcsink.changed_partitions(s.id) c"
+			  "	JOIN gcsink.table_progress t ON t.subscription = s.id AND t.relation = c.relation"
+			  " WHERE c.relisted OR c.retyped OR NOT c.published"));
 }
 
 static void
