@@ -71,9 +71,14 @@ def test_a_change_of_key_leaves_no_old_row(db, service):
 def test_a_replayed_truncate_erases_no_later_row(db):
     """The crash matrix does this for subscriptions, which record progress around a truncate."""
     keyed = [mode for mode in MODES if mode.keyed and not mode.published]
-    tables = [Table(db, SERVICES[m.service](), m, str(m), request_timeout="2s") for m in keyed]
+    prompt = {False: {}, True: {"merge_interval": 0}}
+    tables = [
+        Table(db, SERVICES[m.service](), m, str(m), request_timeout="2s", **prompt[m.stages])
+        for m in keyed
+    ]
     for table in tables:
         table.insert(db, 0, 0, "first")
+    check(tables)
 
     # With its progress unrecorded, a sender that has delivered everything must do it all again.
     db.execute("SET gcsink.synchronous_commit = off")

@@ -200,8 +200,8 @@ def test_a_row_read_from_its_table_is_flushed_before_it_is_sent(db, lose_unflush
 SABOTAGE = {
     "offsets": (
         "src/sinks/bigquery/append.c",
-        "if (own_stream)\n\t{\n\t\tstart = wire_begin(&message, APPEND_OFFSET);",
-        "if (false)\n\t{\n\t\tstart = wire_begin(&message, APPEND_OFFSET);",
+        "if (own_stream)\n\t{\n\t\tint start",
+        "if (false)\n\t{\n\t\tint start",
         "reply_is_lost",
     ),
     "journal": (
