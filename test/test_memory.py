@@ -28,6 +28,11 @@ def private_memory(pid):
     return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("RssAnon:"))
 
 
+def title(pid):
+    """The last word of a process's title, which for a worker is its subscription or server."""
+    return Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ").split()[-1]
+
+
 def workers(db):
     query = "SELECT pid, backend_type FROM pg_stat_activity WHERE backend_type LIKE 'gcsink%'"
     return dict(db.rows(query))
@@ -144,14 +149,19 @@ def test_no_process_grows_over_a_long_run_under_faults(db, capsys):
             for table in tables:
                 table.insert(db, number % 50, number % 50 + 1, f"round {number}")
         assert db.value("SELECT gcsink.wait_for_delivery()")
-        processes = workers(db) | {db.connection.info.backend_pid: "session"}
-        return {(pid, kind): private_memory(pid) for pid, kind in processes.items()}
+        processes = {pid: title(pid) for pid in workers(db)} | {
+            db.connection.info.backend_pid: "session"
+        }
+        return {(pid, processes[pid]): private_memory(pid) for pid in processes}
 
     db.execute("SET gcsink.synchronous_commit = off")
     before = work(500)
     after = work(2000)
-    assert after.keys() == before.keys()
-    growth = {process: after[process] - before[process] for process in before}
+
+    # A stage that fails is abandoned, and a subscription does that by starting its workers again.
+    staging = [f"{mode}_sub" for mode in MODES if mode.stages]
+    assert [name for _, name in before.keys() - after.keys() if name not in staging] == []
+    growth = {process: after[process] - before[process] for process in before.keys() & after.keys()}
     with capsys.disabled():
         print(f"\ngrowth in kB: {[(kind, size // 1024) for (_, kind), size in growth.items()]}")
     assert max(growth.values()) < 2 * MEGABYTE

@@ -174,7 +174,8 @@ stop_worker(Job *job, pid_t pid, bool gently)
 			SetLatch(job->latch);
 		}
 		if (running && !terminated &&
-			(!gently || TimestampDifferenceExceeds(start, GetCurrentTimestamp(), STOP_GRACE_MS)))
+			(!gently || !job->is_at_work ||
+			 TimestampDifferenceExceeds(start, GetCurrentTimestamp(), STOP_GRACE_MS)))
 			terminated = kill(pid, SIGINT) == 0;
 		LWLockRelease(job_table->lock);
 		if (!running)
@@ -273,7 +274,7 @@ job_detach(int code, Datum argument)
 	my_job->latch = NULL;
 	my_job->last_exit = GetCurrentTimestamp();
 	my_job->failures = my_job->finished || my_job->stop_requested ? 0 : my_job->failures + 1;
-	my_job->stop_requested = false;
+	my_job->stop_requested = my_job->is_at_work = false;
 	launcher = job_table->launcher;
 	LWLockRelease(job_table->lock);
 	if (launcher != NULL)

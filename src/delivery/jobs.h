@@ -48,6 +48,7 @@ typedef struct Job
 
 	pid_t pid; /* 0 while there is no worker */
 	Latch *latch;
+	bool is_at_work; /* until then it has nothing to finish, and may be waiting for its stopper */
 	bool stop_requested;
 	TimestampTz last_exit; /* every earlier worker of this job was gone by then */
 	int failures;

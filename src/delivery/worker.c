@@ -194,6 +194,7 @@ worker_run_job(void (*body)(void))
 	worker_commit(false);
 	if (my_job->kind != JOB_SCOUT)
 		stop_gently_on_termination();
+	my_job->is_at_work = true;
 	if (installed)
 		run_reporting_errors(body);
 	job_finish(wakeups);

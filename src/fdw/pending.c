@@ -8,6 +8,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "access/xlog.h"
 #include "catalog/pg_foreign_server.h"
 #include "catalog/pg_user_mapping.h"
 #include "storage/lmgr.h"
@@ -285,8 +286,12 @@ chunk_writer_add(ChunkWriter *writer, Operation operation, const Value *new_row,
 						new_row, old_row);
 	appendBinaryStringInfoNT(&writer->keys, (const char *) keys, key_count * (int) sizeof(uint64));
 	writer->row_count++;
-	if (writer->frame.len >= CHUNK_BYTES)
-		chunk_writer_flush(writer);
+	if (writer->frame.len < CHUNK_BYTES)
+		return;
+	chunk_writer_flush(writer);
+
+	/* The WAL writer can write that out while we fill the next. */
+	XLogSetAsyncXactLSN(XactLastRecEnd);
 }
 
 static void
