@@ -383,9 +383,10 @@ def subscribe(db, bigtable, **options):
 def test_time_bases(db, bigtable, basis):
     db.execute("CREATE TABLE t (id int PRIMARY KEY, v text)")
     subscription = subscribe(db, bigtable, time_basis=basis)
+    clock = "SELECT floor(extract(epoch FROM clock_timestamp()) * 1000) * 1000"
+    paused = db.value(clock)
     subscription.call("pause_subscription")
     db.execute("INSERT INTO t SELECT n, 'x' FROM generate_series(1, 500) n")
-    clock = "SELECT floor(extract(epoch FROM clock_timestamp()) * 1000) * 1000"
     committed = db.value(clock)
     subscription.call("resume_subscription")
     subscription.wait()
@@ -394,7 +395,11 @@ def test_time_bases(db, bigtable, basis):
     subscription.wait()
 
     later, first, last = (versions(bigtable, key)[0][0] for key in (b"0", b"1", b"500"))
-    assert (first <= committed) == (basis == "commit")
+    if basis == "pipeline_start":
+        # The sender that pausing wakes may find the subscription resumed, and stay.
+        assert paused <= first <= delivered
+    else:
+        assert (first <= committed) == (basis == "commit")
     assert first == last or basis == "server"
     assert later == first if basis == "pipeline_start" else later >= delivered
     assert (
