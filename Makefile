@@ -39,6 +39,7 @@ include $(PGXS)
 ifneq ($(findstring conda,$(CC)),)
 ifeq ($(shell command -v $(CC)),)
 CC = cc
+AR = ar
 override CFLAGS := $(filter-out -Wmissing-variable-declarations,$(CFLAGS)) -idirafter build/conda
 $(OBJS) $(GRPC_OBJS): | build/conda/xlocale.h
 build/conda/xlocale.h:

@@ -208,9 +208,11 @@ def test_rest_and_storage_endpoints(db, bigquery, credentials_json):  # noqa: F8
             if not self.path.endswith("/loaded"):
                 self.send_error(404)
                 return
+            body = b'{"schema": {"fields": [{"name": "id", "type": "INTEGER"}]}}'
             self.send_response(200)
+            self.send_header("Content-Length", len(body))
             self.end_headers()
-            self.wfile.write(b'{"schema": {"fields": [{"name": "id", "type": "INTEGER"}]}}')
+            self.wfile.write(body)
 
     pem = Path(os.environ["SANDBOX_DIR"], f"{db.name}.pem")
     pem.write_bytes(b"".join(loopback_certificate()))

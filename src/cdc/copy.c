@@ -16,6 +16,7 @@
 #include "access/tableam.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
+#include "replication/slot.h"
 #include "storage/bufmgr.h"
 #include "storage/proc.h"
 #include "storage/procarray.h"
