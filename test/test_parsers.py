@@ -60,7 +60,7 @@ def test_damaged_input_is_read_or_refused_with_a_sqlstate(parse, target):
 
 def test_a_type_nested_without_end_is_refused(parse):
     column_type = field(1, 8)
-    for _ in range(40_000):
+    for _ in range(80_000):
         column_type = field(1, 18) + field(5, column_type)
     table = field(3, field(3, column_type))
     with pytest.raises(psycopg.errors.StatementTooComplex):
