@@ -39,11 +39,7 @@ CONTRADICTIONS = {
 
 @pytest.fixture
 def warnings(db):
-    found = []
-    db.connection.add_notice_handler(
-        lambda notice: notice.severity == "WARNING" and found.append(notice.message_primary)
-    )
-    return found
+    return db.collect_warnings()
 
 
 def test_contradictions_fail_the_ddl_without_a_user_mapping_or_a_project(db, service):

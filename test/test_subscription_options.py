@@ -26,14 +26,6 @@ def history(bigquery, *columns):
     return [tuple(row[name] for name in ("_gcsink_operation", *columns)) for row in rows]
 
 
-def warnings_of(db):
-    messages = []
-    db.connection.add_notice_handler(
-        lambda notice: notice.severity == "WARNING" and messages.append(notice.message_primary)
-    )
-    return messages
-
-
 def test_unchanged_toast(db, service):
     db.execute("""CREATE TABLE t (id int PRIMARY KEY, v text, big text);
                   ALTER TABLE t ALTER big SET STORAGE EXTERNAL;
@@ -196,7 +188,7 @@ def test_metadata_columns(db, service):
 def test_choosing_tables_and_columns(db, datastore):
     db.execute(TABLE + "; CREATE TABLE t_log (line text); CREATE TABLE u (LIKE t INCLUDING ALL)")
     db.execute("ALTER TABLE t_log REPLICA IDENTITY FULL")
-    warnings = warnings_of(db)
+    warnings = db.collect_warnings()
     options = {"include_tables": ["T.*", "public.u"], "exclude_tables": ".*_log"}
     subscription = Subscription(
         db, datastore, options=options, table_options={"u": {"exclude_columns": ["v"]}}

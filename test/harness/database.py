@@ -63,6 +63,14 @@ class Database:
         ((value,),) = self.rows(query, parameters)
         return value
 
+    def collect_warnings(self):
+        """A list that grows by the message of each WARNING that execute gets from now on."""
+        messages = []
+        self.connection.add_notice_handler(
+            lambda notice: notice.severity == "WARNING" and messages.append(notice.message_primary)
+        )
+        return messages
+
     def psql(self, script):
         """Run a script, which may hold psql's commands and COPY data, and return its output."""
         return subprocess.run(
