@@ -23,8 +23,8 @@
 #include "transport/backoff.h"
 
 #define FEED_BYTES (2 * 1024 * 1024) /* before other lanes get their turn */
+#define SWEEP_ROWS 10000			 /* the same */
 #define PUMP_BYTES (128 * 1024) /* so that a full batch is sent while it is in the CPU's cache */
-#define SWEEP_ROWS 10000		/* the same */
 #define FIRST_RETRY_MS 100
 #define MAX_RETRY_MS 5000
 #define DRAIN_MS (STOP_GRACE_MS / 2)
