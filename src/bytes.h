@@ -78,4 +78,13 @@ bytes_copy(Bytes bytes)
 	return bytes_make(copy, bytes.len);
 }
 
+/* Frees palloc'd bytes, if there are any, and leaves none. */
+static inline void
+bytes_free(Bytes *bytes)
+{
+	if (bytes->data != NULL)
+		pfree(unconstify(char *, bytes->data));
+	*bytes = (Bytes){0};
+}
+
 #endif

@@ -18,6 +18,9 @@
 /* Our eventfd, and gRPC's pollers with their own wake-up descriptors. */
 #define GRPC_DESCRIPTORS 5
 
+/* Google takes so many calls on a connection, and gRPC would queue the others. */
+#define CALLS_PER_CHANNEL 100
+
 /* Google's front ends cut a connection after an hour, with whatever is in flight on it. */
 int transport_connection_lifetime_s = 40 * 60;
 
@@ -141,7 +144,7 @@ channel_acquire(const Endpoint *endpoint)
 
 		if (now >= channel->retire_at)
 			close_if_unused(channel);
-		else if (channel->plaintext == endpoint->plaintext &&
+		else if (channel->calls < CALLS_PER_CHANNEL && channel->plaintext == endpoint->plaintext &&
 				 strcmp(channel->address, endpoint->address) == 0 &&
 				 strcmp(channel->ca_file, ca_file) == 0)
 			found = channel;

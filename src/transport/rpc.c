@@ -242,6 +242,12 @@ rpc_poll(RpcCall *call, Bytes *message)
 	return event;
 }
 
+bool
+rpc_is_ready(const RpcCall *call)
+{
+	return grpc_module->peek(call->pumped) != RPC_PENDING;
+}
+
 const Status *
 rpc_status(RpcCall *call)
 {
@@ -275,7 +281,7 @@ announce_events(void)
 	{
 		RpcCall *call = dlist_container(RpcCall, node, iter.cur);
 
-		if (!call->announced && grpc_module->peek(call->pumped) != RPC_PENDING)
+		if (!call->announced && rpc_is_ready(call))
 			any = call->announced = true;
 	}
 	return any;
@@ -320,13 +326,11 @@ rpc_next(RpcCall *call, Bytes *message, int idle_timeout_ms)
 }
 
 static void *
-attempt_call(RpcCall *call, Bytes request, const ProtobufCMessageDescriptor *descriptor,
-			 Status *status)
+await_reply(RpcCall *call, const ProtobufCMessageDescriptor *descriptor, Status *status)
 {
 	void *reply = NULL;
 	Bytes message;
 
-	rpc_send(call, request, true);
 	while (rpc_next(call, &message, 0))
 		if (reply == NULL)
 			reply = rpc_unpack(descriptor, message);
@@ -344,22 +348,48 @@ attempt_call(RpcCall *call, Bytes request, const ProtobufCMessageDescriptor *des
 	return status->code == STATUS_CODE_OK ? reply : NULL;
 }
 
+static void
+start_attempt(UnaryCall *call)
+{
+	call->attempt =
+		rpc_start(call->endpoint, call->method, call->routing, call->endpoint->timeout_ms);
+	rpc_send(call->attempt, call->request, true);
+}
+
+UnaryCall
+rpc_begin_call(const Endpoint *endpoint, const char *method, const char *routing,
+			   const ProtobufCMessage *request)
+{
+	UnaryCall call = {endpoint, method, routing, rpc_pack(request)};
+
+	start_attempt(&call);
+	return call;
+}
+
+void *
+rpc_end_call(UnaryCall *call, const ProtobufCMessageDescriptor *reply, Status *status)
+{
+	Retry retry = retry_begin(call->endpoint->credentials);
+
+	for (;; start_attempt(call))
+	{
+		void *result = await_reply(call->attempt, reply, status);
+
+		rpc_close(call->attempt);
+		call->attempt = NULL;
+		if (result != NULL || !retry_after(&retry, status))
+		{
+			bytes_free(&call->request);
+			return result;
+		}
+	}
+}
+
 void *
 rpc_call(const Endpoint *endpoint, const char *method, const char *routing,
 		 const ProtobufCMessage *request, const ProtobufCMessageDescriptor *reply, Status *status)
 {
-	Bytes packed = rpc_pack(request);
-	Retry retry = retry_begin(endpoint->credentials);
-	void *result;
+	UnaryCall call = rpc_begin_call(endpoint, method, routing, request);
 
-	do
-	{
-		RpcCall *call = rpc_start(endpoint, method, routing, endpoint->timeout_ms);
-
-		result = attempt_call(call, packed, reply, status);
-		rpc_close(call);
-	} while (result == NULL && retry_after(&retry, status));
-
-	pfree((void *) packed.data);
-	return result;
+	return rpc_end_call(&call, reply, status);
 }

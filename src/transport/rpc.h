@@ -53,6 +53,9 @@ extern void rpc_send_joined(RpcCall *call, Bytes head, Bytes tail, bool last);
  */
 extern RpcEvent rpc_poll(RpcCall *call, Bytes *message);
 
+/* Would rpc_poll() give a message, or the end? */
+extern bool rpc_is_ready(const RpcCall *call);
+
 /* After RPC_FINISHED; valid until the call is closed. */
 extern const Status *rpc_status(RpcCall *call);
 
@@ -79,6 +82,21 @@ extern bool rpc_next(RpcCall *call, Bytes *message, int idle_timeout_ms);
 extern void *rpc_call(const Endpoint *endpoint, const char *method, const char *routing,
 					  const ProtobufCMessage *request, const ProtobufCMessageDescriptor *reply,
 					  Status *status);
+
+/* The same in two halves, between which the first attempt is on its way.  The arguments must last.
+ */
+typedef struct UnaryCall
+{
+	const Endpoint *endpoint;
+	const char *method;
+	const char *routing;
+	Bytes request;
+	RpcCall *attempt; /* NULL once the call has ended */
+} UnaryCall;
+
+extern UnaryCall rpc_begin_call(const Endpoint *endpoint, const char *method, const char *routing,
+								const ProtobufCMessage *request);
+extern void *rpc_end_call(UnaryCall *call, const ProtobufCMessageDescriptor *reply, Status *status);
 
 /* Of Status.details: the first of that type, or NULL; and the pause that they ask for, or 0. */
 extern void *rpc_find_detail(Bytes details, const ProtobufCMessageDescriptor *type);
