@@ -8,6 +8,7 @@ from google.cloud.datastore import Entity
 from psycopg import errors
 
 from harness import wait_until
+from secured.front import create_mapping
 
 # A scan is cut before it has read so many rows.
 SERIAL_ROWS = 2700
@@ -63,17 +64,45 @@ def test_keys_of_every_shape_are_read_once(db, datastore, faults):
     client.put_multi(entities)
     options = "key_columns 'key', key_type 'urlsafe', namespace 'n'"
     create_table(db, datastore, "key text, number int", options)
-    faults.add("sample_keys", paths=sample)
+    faults.add("sample_keys", paths=sample, batch=len(sample))
     assert db.rows("SELECT number FROM t ORDER BY 1") == [(n,) for n in range(len(paths))]
     assert ranges(faults) == len(sample) / 2 + 1
 
 
-def test_later_ranges_are_cut_by_a_finer_sample(db, table, faults):
-    first = [*range(SERIAL_ROWS, 3100, 2)] * 5
-    later = range(3200, ROWS, 10)
-    faults.add("sample_keys", paths=[["t", n] for n in [*first, *later]])
+def test_a_range_is_cut_again_when_the_sample_gets_finer(db, table, faults):
+    faults.add("sample_keys", paths=[["t", 3100], ["t", 3000]], batch=1)
+    with db.connection.transaction():
+        db.execute("DECLARE scan CURSOR FOR SELECT id FROM t")
+        rows = db.rows("FETCH 1200 FROM scan")
+        wait_until(lambda: len(samples(faults)) == 2)
+        rows += db.rows("FETCH ALL FROM scan")
+    assert sorted(rows) == ALL_IDS
+    assert ranges(faults) == 2 + 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "values", "parent"),
+    [("id int", "", "g", []), ("a int, id int", ", ancestor_columns 'A:a'", "7, g", ["A", 7])],
+)
+def test_a_long_gap_between_ids_is_cut_too(db, datastore, faults, columns, options, values, parent):
+    rows = 5500
+    create_table(db, datastore, columns, f"key_columns 'id' {options}")
+    fill(db, rows, values)
+    faults.add("sample_keys", paths=[[*parent, "t", rows - 10]])
+    assert db.rows("SELECT id FROM t ORDER BY id") == [(n,) for n in range(1, rows + 1)]
+    assert ranges(faults) > 2 + 3
+
+
+def test_many_ranges_take_two_connections(db, front, datastore, faults):
+    front.create_server(db, datastore)
+    create_mapping(db, front.issuer.login())
+    db.execute("CREATE FOREIGN TABLE t (id int) SERVER s OPTIONS (key_columns 'id')")
+    fill(db)
+    faults.add("sample_keys", paths=[["t", n] for n in range(ROWS, ROWS + 300)], batch=300)
+    front.calls.clear()
     assert db.rows("SELECT id FROM t ORDER BY id") == ALL_IDS
-    assert ranges(faults) > len(set(first)) + 1
+    assert 192 <= ranges(faults) < 300
+    assert len({call.peer for call in front.calls}) == 2
 
 
 def test_cuts_stay_within_the_ancestor_and_the_conditions(db, datastore, faults):
@@ -99,6 +128,7 @@ def test_a_scan_does_without_a_sample(db, table, faults):
 def test_short_and_limited_scans_take_no_sample(db, table, faults):
     assert len(db.rows("SELECT * FROM t WHERE id BETWEEN 1 AND 500")) == 500
     assert len(db.rows("SELECT * FROM (TABLE t OFFSET 0) s LIMIT 500")) == 500
+    assert len(db.rows("WITH s AS MATERIALIZED (TABLE t) TABLE s LIMIT 500")) == 500
     assert len(db.rows("SELECT * FROM t LIMIT 3400")) == 3400
     assert samples(faults) == []
 
@@ -111,8 +141,10 @@ def test_ranges_share_a_snapshot_through_broken_calls(db, datastore, table, faul
         client = datastore.client
         client.delete_multi([client.key("t", n) for n in range(SERIAL_ROWS, ROWS, 2)])
         client.put(Entity(client.key("t", ROWS + 1)))
-        rows += db.rows(f"FETCH {SERIAL_ROWS} FROM scan")
-        broken = [faults.add(kind, "RunQuery", skip=2, times=2) for kind in ("reset", "lose_reply")]
+        broken = [
+            faults.add(kind, "RunQuery", target="/filtered", skip=2, times=2)
+            for kind in ("reset", "lose_reply")
+        ]
         rows += db.rows("FETCH ALL FROM scan")
     assert sorted(rows) == ALL_IDS
     assert ranges(faults) == len(CUTS) + 1
@@ -139,14 +171,30 @@ def test_a_range_that_fails_or_hangs_ends_the_scan(db, table, faults):
     assert db.rows(rescanned) == [(500,), (501,)]
 
 
-def test_a_reader_that_stops_has_asked_for_few_rows(db, table, faults):
-    faults.add("sample_keys", paths=[["t", n] for n in range(SERIAL_ROWS, ROWS, 50)])
-    faults.add("hang", "RunQuery", target="/filtered")
-    query = "SELECT * FROM (TABLE t OFFSET 0) s LIMIT 1000"
+def requests_for_first_rows(db, faults, clauses, answered):
+    """Of a scan with 81 ranges, if only so many of their calls are answered."""
+    cuts = [["t", n] for n in range(SERIAL_ROWS, ROWS, 10)]
+    faults.add("sample_keys", paths=cuts, batch=len(cuts))
+    faults.add("hang", "RunQuery", target="/filtered", skip=answered)
+    query = f"SELECT * FROM (TABLE t OFFSET 0) s {clauses}"
     (plan,) = db.value(f"EXPLAIN (ANALYZE, FORMAT JSON) {query}")
-    (scan,) = plan["Plan"]["Plans"]
-    # Five pages, the sample, and the ranges whose pages fit in four times what had been read.
-    assert scan["Remote Requests"] == 5 + 1 + 4 * (32 + 128 + 512) // 300
+    node = plan["Plan"]
+    while "Plans" in node:
+        (node,) = node["Plans"]
+    return node["Remote Requests"]
+
+
+def test_a_reader_that_stops_has_asked_for_few_rows(db, table, faults):
+    # Five pages, the sample, a page of the first range and one entity of each other.
+    assert requests_for_first_rows(db, faults, "LIMIT 1000", answered=0) == 5 + 1 + 81
+
+
+def test_no_more_is_read_ahead_than_four_times_what_was_read(db, table, faults):
+    def rows_asked():
+        return sum(call["limit"] for call in faults.calls("RunQuery") if call["filter"])
+
+    requests_for_first_rows(db, faults, f"WHERE id > {SERIAL_ROWS} LIMIT 30", answered=81)
+    assert 0 < rows_asked() <= (4 + 1) * SERIAL_ROWS
 
 
 def test_pages_of_wide_rows_keep_within_the_budget(db, datastore, faults):
@@ -164,7 +212,9 @@ def test_only_one_range_is_surprised_by_wider_rows(db, datastore, faults):
     create_table(db, datastore)
     fill(db, rows, f"g, repeat('v', (g > {SERIAL_ROWS})::int * {width})")
     faults.add("sample_keys", paths=[["t", n] for n in range(SERIAL_ROWS, rows, 10)])
-    assert db.rows("SELECT count(DISTINCT id), sum(length(v)) FROM t") == [(rows, 40 * width)]
+    # With a LIMIT the scan is cut late, which leaves just one range before the wide rows.
+    query = "SELECT count(DISTINCT id), sum(length(v)) FROM t LIMIT 1"
+    assert db.rows(query) == [(rows, 40 * width)]
     greedy = {call["filter"] for call in faults.calls("RunQuery") if call["limit"] * width > 2**20}
     assert (ranges(faults), len(greedy - {""})) == (5, 1)
 

@@ -66,6 +66,7 @@ remote_scan_begin(Destination *destination, Oid relation, bool whole_rows,
 
 	spec->wanted = scan->wanted = wanted;
 	spec->key_use = use;
+	spec->reads_all = true;
 	scan->context = CurrentMemoryContext;
 	scan->more_columns = more_columns;
 	scan->destination = destination;

@@ -26,7 +26,8 @@ enum
 	SCAN_HAS_LIMIT = 1 << 1,   /* the last two fdw_exprs are LIMIT and OFFSET */
 	SCAN_FOR_UPDATE = 1 << 2,
 	SCAN_FOR_REWRITE = 1 << 3,
-	SCAN_IS_SORTED = 1 << 4 /* no node above sorts the rows */
+	SCAN_IS_SORTED = 1 << 4, /* no node above sorts the rows */
+	SCAN_READS_ALL = 1 << 5
 };
 
 /* The planner's RelOptInfo.fdw_private. */

@@ -271,6 +271,14 @@ locking_flags(PlannerInfo *root, const RelOptInfo *relation)
 	return mark != NULL && mark->strength != LCS_NONE ? SCAN_FOR_UPDATE : 0;
 }
 
+/* A WITH query is planned for all its rows, even if the query around it wants few. */
+static bool
+wants_all_rows(const PlannerInfo *root)
+{
+	return root == NULL || (root->tuple_fraction <= 0 && root->parse->limitCount == NULL &&
+							wants_all_rows(root->parent_root));
+}
+
 static ForeignScan *
 get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path, List *target_list,
 		 List *clauses, Plan *outer_plan)
@@ -288,6 +296,8 @@ get_plan(PlannerInfo *root, RelOptInfo *relation, Oid table, ForeignPath *path, 
 	flags = locking_flags(root, relation) | (filter.is_complete ? SCAN_IS_COMPLETE : 0);
 	if (path->path.pathkeys != NIL)
 		flags |= SCAN_IS_SORTED;
+	if (wants_all_rows(root))
+		flags |= SCAN_READS_ALL;
 	if (order_match(root, relation, NIL, &order) && bounds != NIL)
 	{
 		flags |= SCAN_HAS_LIMIT;

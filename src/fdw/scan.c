@@ -138,6 +138,7 @@ evaluate_spec(ForeignScanState *node, ScanExecution *scan, bool account_only)
 	ReadSpec spec = {
 		.scan = {.wanted = scan->wanted,
 				 .is_complete = (scan->flags & SCAN_IS_COMPLETE) != 0,
+				 .reads_all = (scan->flags & SCAN_READS_ALL) != 0,
 				 .order = scan->order,
 				 .needs_order = (scan->flags & SCAN_IS_SORTED) != 0,
 				 .summary = scan->summary != NULL ? &scan->summary->request : NULL,

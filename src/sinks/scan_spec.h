@@ -95,6 +95,8 @@ typedef struct ScanSpec
 	List *conditions; /* of Condition; a row must pass them all */
 	bool is_complete; /* the reader keeps every row that does */
 
+	bool reads_all; /* the reader is not expected to stop early */
+
 	/* The reader keeps only so many rows (0: all), which are the first in this order. */
 	int64 limit;
 	List *order;	  /* of Ordering */

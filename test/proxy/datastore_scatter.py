@@ -8,8 +8,6 @@ Request = types.RunQueryRequest.pb()
 Response = types.RunQueryResponse.pb()
 More = types.QueryResultBatch.MoreResultsType
 
-BATCH_SIZE = 20
-
 
 def asks_for_sample(request):
     return [order.property.name for order in request.query.order] == ["__scatter__"]
@@ -21,8 +19,8 @@ def next_batch(request, rule, run_query):
     query = request.query
     start = int(query.start_cursor or 0)
     limit = query.limit.value if query.HasField("limit") else len(keys)
-    end = min(len(keys), start + min(limit, BATCH_SIZE))
-    more = More.NOT_FINISHED if limit > BATCH_SIZE else More.MORE_RESULTS_AFTER_LIMIT
+    end = min(len(keys), start + min(limit, rule["batch"]))
+    more = More.NOT_FINISHED if limit > rule["batch"] else More.MORE_RESULTS_AFTER_LIMIT
     batch = {
         "entity_results": [{"entity": {"key": key}} for key in keys[start:end]],
         "end_cursor": b"%d" % end,

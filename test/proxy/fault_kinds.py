@@ -26,7 +26,8 @@ DATASTORE_KINDS = {
     "straggle": {"code": "UNAVAILABLE", "delay": 2},
     # A query ordered by __scatter__ finds one entity in so many, or else keys with these flat
     # paths. Otherwise it finds none, since the emulator reads the whole kind for each range.
-    "sample_keys": {"one_in": 128, "paths": None},
+    # A reply has `batch` keys at most.
+    "sample_keys": {"one_in": 128, "paths": None, "batch": 20},
 }
 
 

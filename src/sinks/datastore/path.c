@@ -122,6 +122,18 @@ path_last(Bytes path)
 	return last;
 }
 
+Bytes
+path_parent(Bytes path)
+{
+	Bytes rest = path;
+	size_t length = 0;
+	PathElement element;
+
+	while (path_next(&rest, &element) && rest.len > 0)
+		length = path.len - rest.len;
+	return bytes_make(path.data, length);
+}
+
 bool
 path_skip_ancestor(Bytes *path, Bytes ancestor)
 {

@@ -53,6 +53,7 @@ extern const char *path_append_checked(StringInfo out, PathElement element);
 /* Takes the first element off the path.  False if there is none. */
 extern bool path_next(Bytes *path, PathElement *element);
 extern PathElement path_last(Bytes path);
+extern Bytes path_parent(Bytes path);
 
 /* Takes the ancestor's elements off the path.  False if it does not start with them. */
 extern bool path_skip_ancestor(Bytes *path, Bytes ancestor);

@@ -90,28 +90,36 @@ datastore_send_read(const KindRead *read, PageCall *call)
 	rpc_send(call->rpc, bytes_of_buffer(&call->request), true);
 }
 
-bool
+Bytes
 datastore_receive_read(KindRead *read, PageCall *call, bool may_fail)
 {
 	Retry retry = retry_begin(read->destination->endpoint.credentials);
 
 	for (;;)
 	{
+		Bytes reply = {0};
 		Bytes message;
 		Status status;
 		bool is_over;
 
-		resetStringInfo(&read->reply);
 		while (rpc_next(call->rpc, &message, 0))
-			wire_write_raw(&read->reply, message);
+		{
+			MemoryContext caller = MemoryContextSwitchTo(read->context);
+
+			bytes_free(&reply);
+			reply = bytes_copy(message);
+			MemoryContextSwitchTo(caller);
+		}
 		status = *rpc_status(call->rpc);
 		is_over = status.code == STATUS_CODE_OK || !retry_after(&retry, &status);
 		if (is_over && status.code != STATUS_CODE_OK && !may_fail)
 			datastore_raise_read(read, &status);
 		rpc_close(call->rpc);
 		call->rpc = NULL;
+		if (status.code != STATUS_CODE_OK)
+			bytes_free(&reply);
 		if (is_over)
-			return status.code == STATUS_CODE_OK;
+			return reply;
 		datastore_send_read(read, call);
 	}
 }

@@ -11,9 +11,6 @@
 
 #define MORE_RESULTS(name) GOOGLE__DATASTORE__V1__QUERY_RESULT_BATCH__MORE_RESULTS_TYPE__##name
 
-/* Pages on their way, each from another range of keys.  Google takes 100 calls on a connection. */
-#define MAX_PAGES_IN_FLIGHT 96
-
 /* The calls of one scan, which all read at the time of the first. */
 typedef struct KindRead
 {
@@ -24,7 +21,6 @@ typedef struct KindRead
 	Bytes mask;
 	Bytes filter;
 	StringInfoData read_time;
-	StringInfoData reply; /* the last one received */
 } KindRead;
 
 typedef struct PageCall
@@ -45,8 +41,11 @@ extern void datastore_send_read(const KindRead *read, PageCall *call);
 extern void datastore_write_query(const KindRead *read, StringInfo request, bool for_sample,
 								  Bytes filter, Bytes cursor, int64 limit);
 
-/* Waits for KindRead.reply, with retries.  A failure raises, or with may_fail gives false. */
-extern bool datastore_receive_read(KindRead *read, PageCall *call, bool may_fail);
+/*
+ * Waits for the reply, with retries.  A failure raises, or with may_fail gives an empty reply.  The
+ * caller frees it.
+ */
+extern Bytes datastore_receive_read(KindRead *read, PageCall *call, bool may_fail);
 
 /* query.c.  A batch is a QueryResultBatch, valid until the next one is asked for. */
 typedef struct KindQuery KindQuery;
@@ -64,19 +63,23 @@ typedef struct KeySample
 	PageCall call;
 } KeySample;
 
-extern void datastore_sample_keys(KindRead *read, KeySample *sample);
+/* Asks for the first keys. */
+extern void datastore_begin_sample(KindRead *read, KeySample *sample);
 
-/* Takes in the further keys that the last call asked for, and asks for more. */
-extern void datastore_refine_sample(KindRead *read, KeySample *sample);
+/* Takes in the keys that have come, and asks for more.  Waits until so many have been seen. */
+extern void datastore_refine_sample(KindRead *read, KeySample *sample, int least_keys);
 
 /* The sampled keys up to and including this path. */
 extern int datastore_count_sampled(const KeySample *sample, Bytes last);
 
-/* Where the range after this path ends, least_keys or more further on.  Empty for the last range.
- */
-extern Bytes datastore_next_cut(const KeySample *sample, Bytes last, int64 least_keys);
+/* Between the sampled keys after one path and up to another, which is empty for no end. */
+extern int datastore_count_gaps(const KeySample *sample, Bytes after, Bytes end);
 
-/* Bytes pointers to the paths that cut what follows this one into even stretches, in key order. */
-extern List *datastore_even_cuts(const KeySample *sample, Bytes last, int stretches);
+/*
+ * These give Bytes pointers to new paths, in key order.  The first deals out so many gaps evenly.
+ * The second cuts what is left after a page into shares of about that page's ids, if it can.
+ */
+extern List *datastore_cuts_by_sample(const KeySample *sample, Bytes after, int gaps, int shares);
+extern List *datastore_cuts_by_ids(Bytes page_start, Bytes page_end, Bytes end, int max_shares);
 
 #endif

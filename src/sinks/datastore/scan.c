@@ -24,6 +24,7 @@ typedef struct KindScan
 	KindQuery *query; /* NULL for look-ups, and if no key can match */
 
 	PageCall lookup;
+	Bytes reply;
 	int asked;	 /* the number of keys in it; with none, there is no next page */
 	Bytes paths; /* of the keys not yet asked for, each as a field */
 	int fruitless_lookups;
@@ -33,7 +34,7 @@ typedef struct KindScan
 static void
 prepare_lookup(KindScan *scan)
 {
-	Bytes reply = bytes_of_buffer(&scan->read.reply);
+	Bytes reply = scan->reply;
 	WireField field;
 
 	datastore_begin_read(&scan->read, &scan->lookup.request, scan->read.mask);
@@ -60,8 +61,8 @@ next_lookup_page(KindScan *scan)
 		return false;
 	if (scan->lookup.rpc == NULL)
 		datastore_send_read(&scan->read, &scan->lookup);
-	datastore_receive_read(&scan->read, &scan->lookup, false);
-	reply = bytes_of_buffer(&scan->read.reply);
+	bytes_free(&scan->reply);
+	reply = scan->reply = datastore_receive_read(&scan->read, &scan->lookup, false);
 	answered = wire_count_fields(reply, LOOKUP_REPLY_FOUND) +
 			   wire_count_fields(reply, LOOKUP_REPLY_MISSING);
 	if (answered + wire_count_fields(reply, LOOKUP_REPLY_DEFERRED) != scan->asked)
@@ -138,7 +139,6 @@ datastore_scan_begin(Destination *destination, const ScanSpec *spec)
 	scan->paths = encode_paths(destination, spec);
 	initStringInfo(&scan->read.read_time);
 	initStringInfo(&scan->lookup.request);
-	initStringInfo(&scan->read.reply);
 	if (scan->read.by_keys)
 	{
 		if (scan->read.store->key_type >= KEY_TYPE_LITERAL && spec->conditions != NIL)
