@@ -132,4 +132,15 @@
 #define slot_acquire(name) ReplicationSlotAcquire(name, true, true)
 #endif
 
+/* TRUNCATE of a table that is locked already, with no record for logical decoding. */
+#if PG_VERSION_NUM >= 160000
+#define truncate_unpublished(table) \
+	ExecuteTruncateGuts(list_make1(table), list_make1_oid(RelationGetRelid(table)), NIL, \
+						DROP_RESTRICT, false, false)
+#else
+#define truncate_unpublished(table) \
+	ExecuteTruncateGuts(list_make1(table), list_make1_oid(RelationGetRelid(table)), NIL, \
+						DROP_RESTRICT, false)
+#endif
+
 #endif

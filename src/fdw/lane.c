@@ -309,7 +309,8 @@ finish_rounds(Lane *lane)
 
 		if (!writer_has_passed(lane->writer, round->mark))
 			break;
-		lane->backlog_bytes -= rounds_finish_oldest(&lane->rounds, lane->writer);
+		lane->backlog_bytes -=
+			rounds_finish_oldest(&lane->rounds, lane->writer, lane->backlog_bytes);
 		lane->cursor.round--;
 		lane->status_is_stale = true;
 		publish_status(lane);

@@ -9,6 +9,7 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "catalog/index.h"
+#include "commands/tablecmds.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
@@ -202,6 +203,50 @@ outbox_end(OutboxScan *scan)
 	systable_endscan(scan->scan);
 	table_close(scan->table, AccessShareLock);
 	pfree(scan);
+}
+
+/* Chunks of open and prepared transactions count too. */
+static bool
+holds_only(int64 destination, const int64 *xids, int count)
+{
+	OutboxScan *scan = palloc(sizeof(OutboxScan));
+	SnapshotData dirty;
+	Chunk chunk;
+	bool is_listed = true;
+
+	InitDirtySnapshot(dirty);
+	scan->table = open_outbox(AccessShareLock);
+	scan->scan = systable_beginscan(scan->table, InvalidOid, false, &dirty, 0, NULL);
+	while (is_listed && outbox_next(scan, &chunk))
+	{
+		is_listed = false;
+		for (int i = 0; i < count && chunk.destination == destination; i++)
+			is_listed |= xids[i] == chunk.xid;
+	}
+	outbox_end(scan);
+	return is_listed;
+}
+
+/*
+ * The first look spares others, and standbys, a lock that is of no use.  Autovacuum locks the TOAST
+ * table on its own.  Nothing is logged for logical decoding, as nothing was of the rows.
+ */
+bool
+outbox_try_truncate(int64 destination, const int64 *xids, int count)
+{
+	Relation table = open_outbox(AccessShareLock);
+	Oid toast = table->rd_rel->reltoastrelid;
+	bool has_table =
+		holds_only(destination, xids, count) && ConditionalLockRelation(table, AccessExclusiveLock);
+	bool truncates = has_table && holds_only(destination, xids, count) &&
+					 ConditionalLockRelationOid(toast, AccessExclusiveLock);
+
+	if (truncates)
+		truncate_unpublished(table);
+	else if (has_table)
+		UnlockRelation(table, AccessExclusiveLock);
+	table_close(table, NoLock);
+	return truncates;
 }
 
 bool

@@ -53,6 +53,12 @@ extern void outbox_delete(OutboxScan *scan);
 
 extern void outbox_end(OutboxScan *scan);
 
+/*
+ * Empties the table if it has no chunks but the destination's of these transactions, and nobody is
+ * using it.  Never waits.  Says whether it did; others are then shut out until the commit.
+ */
+extern bool outbox_try_truncate(int64 destination, const int64 *xids, int count);
+
 /* Has the server any chunk, even of a transaction that is still open or prepared? */
 extern bool outbox_holds_server(const char *server);
 

@@ -20,6 +20,10 @@
 #define ROUND_TRANSACTIONS 1000
 #define ROUND_BYTES (16 * INT64CONST(1024) * 1024)
 
+/* Deleting chunks rewrites all their pages, and after a checkpoint logs them whole a second time.
+ */
+#define TRUNCATE_BYTES (2 * ROUND_BYTES)
+
 typedef struct Unclaimed
 {
 	int64 xid;
@@ -241,10 +245,11 @@ delete_chunks(int64 destination, const Round *round, bool has_rejections)
 
 /* This need not be durable: if it is lost, the round is replayed. */
 int64
-rounds_finish_oldest(Rounds *rounds, Writer *writer)
+rounds_finish_oldest(Rounds *rounds, Writer *writer, int64 backlog_bytes)
 {
 	Round *round = linitial(rounds->open);
-	int64 bytes;
+	int64 bytes = backlog_bytes;
+	bool has_rejections;
 	Rows rows;
 
 	worker_begin();
@@ -254,8 +259,12 @@ rounds_finish_oldest(Rounds *rounds, Writer *writer)
 		" RETURNING EXISTS (SELECT FROM gcsink.rejections"
 		"	WHERE writer = $1 AND key_hash IS NOT NULL AND NOT superseded) AS has_rejections",
 		PARAM_INT(rounds->destination), PARAM_INT(round->number), PARAM_TIME(round->stamp));
-	bytes = delete_chunks(rounds->destination, round, rows_bool(rows, 0, "has_rejections"));
+	has_rejections = rows_bool(rows, 0, "has_rejections");
 	writer_save(writer);
+	if (has_rejections || backlog_bytes < TRUNCATE_BYTES || list_length(rounds->open) > 1 ||
+		rounds->unclaimed_count > 0 ||
+		!outbox_try_truncate(rounds->destination, round->xids, round->count))
+		bytes = delete_chunks(rounds->destination, round, has_rejections);
 	CRASH_POINT("before_round_end");
 	worker_commit(false);
 	CRASH_POINT("after_round_end");

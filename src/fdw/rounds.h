@@ -46,7 +46,7 @@ extern void rounds_hand_over(const Rounds *rounds, TimestampTz doubt_since);
 /* Durably puts every unclaimed transaction in a round. */
 extern void rounds_claim(Rounds *rounds);
 
-/* Deletes the oldest round and its chunks, and saves the writer.  Returns their size. */
-extern int64 rounds_finish_oldest(Rounds *rounds, Writer *writer);
+/* Deletes the oldest round and its chunks, and saves the writer.  Returns their share of bytes. */
+extern int64 rounds_finish_oldest(Rounds *rounds, Writer *writer, int64 backlog_bytes);
 
 #endif
