@@ -297,10 +297,9 @@ require_same_partitions(const StreamTable *table)
 
 /* Returns the stream's name, which is empty if there were no rows. */
 static char *
-fill_pending_stream(StreamTable *table, Destination *destination)
+fill_pending_stream(StreamTable *table, Writer *writer, Destination *destination)
 {
 	MemoryContext caller = CurrentMemoryContext;
-	Writer *writer = table_create_writer(table, true);
 	List *partitions;
 	List *cursors = NIL;
 	ListCell *cell;
@@ -337,21 +336,24 @@ fill_pending_stream(StreamTable *table, Destination *destination)
 	CRASH_POINT("before_copy_stream");
 	worker_commit(true);
 	CRASH_POINT("after_copy_stream");
-	writer_destroy(writer);
 	return name;
 }
 
 static void
-copy_whole(StreamTable *table, Destination *destination)
+copy_whole(StreamTable *table, Layout *layout)
 {
+	Destination *destination = layout->destination;
+	Writer *writer = table_create_writer(table, true);
 	const char *name = table->state.copy_stream;
 
+	writer_adopt(writer, layout);
 	if (name == NULL)
-		name = fill_pending_stream(table, destination);
+		name = fill_pending_stream(table, writer, destination);
 	progress_await_standbys();
 	if (*name != '\0')
 		destination->sink->stream_commit(destination, name);
 	CRASH_POINT("after_copy_commit");
+	writer_destroy(writer);
 }
 
 static bool
@@ -368,22 +370,23 @@ has_sharer(const StreamTable *table, const Destination *destination, bool only_a
 
 /* A table that has yet to be copied loses nothing by being stopped, and the others go on. */
 static bool
-take_over_destination(StreamTable *table, const Shape *shape, Destination *destination)
+take_over_destination(StreamTable *table, const Shape *shape, Layout *layout)
 {
 	const TableState *state = &table->state;
+	Destination *destination = layout->destination;
 	MemoryContext context = CurrentMemoryContext;
 	Trouble trouble = {0};
 	ErrorData *volatile error = NULL;
 
 	PG_TRY();
 	{
+		if (destination->sink->begin_prepare != NULL)
+			destination->sink->begin_prepare(destination);
 		if (state->waiting && state->copy_stream == NULL &&
 			(state->attached ? state->is_append && !shape->is_history
 							 : !has_sharer(table, destination, true)))
 			membership_require_empty(destination, !state->attached);
-		CRASH_POINT("before_prepare");
-		destination_prepare(destination);
-		CRASH_POINT("after_prepare");
+		layout_prepare(layout);
 	}
 	PG_CATCH();
 	{
@@ -433,6 +436,7 @@ copy_attach(StreamTable *table)
 	Bytes description = state->setup.description;
 	bool is_first = !state->attached;
 	Shape *shape;
+	Layout *layout;
 	Destination *destination;
 
 	/* It has just been dropped, or taken out of the publication. */
@@ -445,14 +449,22 @@ copy_attach(StreamTable *table)
 	/* The changes that were dropped while it waited must not come again after this. */
 	progress_record_news();
 	shape = shape_make(&state->setup, stream.connection, description);
-	destination = destination_open(stream.connection, shape->remote);
-	if (take_over_destination(table, shape, destination))
+	layout = layout_open(stream.connection->server_id, table->relation, table_encode(shape->remote),
+						 stream.subscription->owner);
+	destination = layout->destination;
+
+	/* What only a sender may change waits until there are rows to send. */
+	if (!state->waiting || state->copy_stream != NULL)
+		destination->sender_name = NULL;
+	if (take_over_destination(table, shape, layout))
 	{
 		bool is_shared = is_first && (option_is(destination->options, "if_not_empty", "append") ||
 									  has_sharer(table, destination, false));
 		bool truncates = is_first && state->waiting &&
 						 option_is(destination->options, "if_not_empty", "truncate");
 
+		if (state->waiting && !state->is_append)
+			writer_adopt(table_open_writer(table), layout);
 		if (state->is_append && is_first && state->copy_stream == NULL)
 			make_way_for_copy(table, description, truncates);
 		else if (truncates && !state->is_append)
@@ -462,7 +474,7 @@ copy_attach(StreamTable *table)
 			progress_record_all();
 		}
 		if (state->waiting && state->is_append)
-			copy_whole(table, destination);
+			copy_whole(table, layout);
 
 		worker_begin();
 		catalog_query("UPDATE gcsink.table_progress SET attached = true, waiting = false,"

@@ -124,6 +124,7 @@ extern void table_check_rights(StreamTable *table);
 extern void table_reload(StreamTable *table);
 extern bool table_has_work(const StreamTable *table);
 extern Writer *table_create_writer(const StreamTable *table, bool pending_stream);
+extern Writer *table_open_writer(StreamTable *table);
 extern void table_close_writer(StreamTable *table);
 
 /* Sets the table's shape for that layout, and has a writer use it; with NULL, the table's own. */

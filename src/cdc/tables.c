@@ -290,6 +290,21 @@ table_create_writer(const StreamTable *table, bool pending_stream)
 	return writer;
 }
 
+/* The table's own, which it may have already. */
+Writer *
+table_open_writer(StreamTable *table)
+{
+	if (table->writer == NULL)
+	{
+		MemoryContext previous = MemoryContextSwitchTo(TopMemoryContext);
+
+		table->writer = table_create_writer(table, false);
+		stream.writing = lappend(stream.writing, table);
+		MemoryContextSwitchTo(previous);
+	}
+	return table->writer;
+}
+
 /* All that was put into it must have been recorded. */
 void
 table_close_writer(StreamTable *table)
@@ -307,30 +322,25 @@ table_close_writer(StreamTable *table)
 Destination *
 table_use_layout(StreamTable *table, Writer *writer, Bytes source_description)
 {
-	MemoryContext previous = MemoryContextSwitchTo(TopMemoryContext);
+	MemoryContext previous;
 
 	if (table->shape_context == NULL)
 		table->shape_context =
 			AllocSetContextCreate(TopMemoryContext, "gcsink shape", ALLOCSET_SMALL_SIZES);
-	if (writer == NULL && table->writer == NULL)
-	{
-		table->writer = table_create_writer(table, false);
-		stream.writing = lappend(stream.writing, table);
-	}
-	MemoryContextSwitchTo(previous);
 	if (writer == NULL && table->shape != NULL &&
 		bytes_equal(table->shape_description, source_description))
 		return table->destination;
 
 	table->layout = NULL;
 	MemoryContextReset(table->shape_context);
-	MemoryContextSwitchTo(table->shape_context);
+	previous = MemoryContextSwitchTo(table->shape_context);
 	table->shape = shape_make(&table->state.setup, stream.connection, source_description);
 	table->shape_description = writer == NULL ? bytes_copy(source_description) : (Bytes){0};
 	MemoryContextSwitchTo(previous);
 
-	table->destination = writer_use(writer != NULL ? writer : table->writer, table->relation,
-									table_encode(table->shape->remote), stream.subscription->owner);
+	table->destination =
+		writer_use(writer != NULL ? writer : table_open_writer(table), table->relation,
+				   table_encode(table->shape->remote), stream.subscription->owner);
 	stream.is_unfenced |= table->destination->mode == WRITE_UNFENCED;
 	return table->destination;
 }

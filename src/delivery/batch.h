@@ -9,21 +9,6 @@
 
 #include "delivery/writer.h"
 
-/* A table description in use with one role. */
-typedef struct Layout
-{
-	Bytes description;
-	Oid role;
-	Oid relation;
-	Connection *connection;
-	Destination *destination; /* its context holds this layout */
-	Bytes facts;
-	bool facts_are_new;
-	int batch_count; /* that still need it */
-	bool is_staged;
-	bool uses_stream; /* its rows go to known offsets */
-} Layout;
-
 typedef enum EntryState
 {
 	ENTRY_WAITING,

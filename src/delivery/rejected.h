@@ -5,7 +5,7 @@
 #ifndef GCSINK_REJECTED_H
 #define GCSINK_REJECTED_H
 
-#include "delivery/batch.h"
+#include "delivery/writer.h"
 
 /* What gcsink.rejections.key_hash holds for this row; 0 if it has no whole key. */
 extern int64 rejection_key(const TableDesc *table, const Value *row);

@@ -17,8 +17,8 @@ struct Sweep
 	Value *row;
 };
 
-Sweep *
-sweep_begin(Destination *destination)
+static Sweep *
+begin_keys(Destination *destination, int64 limit)
 {
 	const TableDesc *table = destination->table;
 	MemoryContext context =
@@ -32,6 +32,9 @@ sweep_begin(Destination *destination)
 		wanted[table->key[i]] = true;
 	spec->wanted = wanted;
 	spec->key_use = KEY_AS_ADDRESS;
+	spec->is_complete = true;
+	spec->limit = limit;
+	spec->reads_all = limit == 0;
 	sweep->context = context;
 	sweep->row_context = AllocSetContextCreate(context, "gcsink sweep row", ALLOCSET_SMALL_SIZES);
 	sweep->sink = destination->sink;
@@ -39,6 +42,12 @@ sweep_begin(Destination *destination)
 	sweep->scan = destination->sink->scan_begin(destination, spec);
 	MemoryContextSwitchTo(previous);
 	return sweep;
+}
+
+Sweep *
+sweep_begin(Destination *destination)
+{
+	return begin_keys(destination, 0);
 }
 
 Value *
@@ -70,7 +79,7 @@ destination_has_rows(Destination *destination)
 	/* A scan holds nothing but memory, so no subtransaction is needed to recover. */
 	PG_TRY();
 	{
-		has_rows = sweep_next(sweep_begin(destination)) != NULL;
+		has_rows = sweep_next(begin_keys(destination, 1)) != NULL;
 	}
 	PG_CATCH();
 	{
@@ -82,5 +91,6 @@ destination_has_rows(Destination *destination)
 	PG_END_TRY();
 	MemoryContextSwitchTo(previous);
 	MemoryContextDelete(context);
+	destination->was_just_scanned = true;
 	return has_rows;
 }

@@ -67,11 +67,11 @@ drop_unused_layouts(Writer *writer)
 	}
 }
 
-static Layout *
-open_layout(Writer *writer, Oid relation, Bytes description, Oid role)
+Layout *
+layout_open(Oid server_id, Oid relation, Bytes description, Oid role)
 {
 	MemoryContext context =
-		AllocSetContextCreate(writer->context, "gcsink layout", ALLOCSET_SMALL_SIZES);
+		AllocSetContextCreate(CurrentMemoryContext, "gcsink layout", ALLOCSET_SMALL_SIZES);
 	MemoryContext previous = MemoryContextSwitchTo(context);
 	Layout *layout = palloc0(sizeof(Layout));
 
@@ -81,26 +81,54 @@ open_layout(Writer *writer, Oid relation, Bytes description, Oid role)
 
 	worker_begin();
 	MemoryContextSwitchTo(context);
-	layout->connection = connection_lookup(writer->spec.server_id, role);
+	layout->connection = connection_lookup(server_id, role);
 	layout->destination = destination_open(layout->connection, table_decode(description));
 	layout->destination->sender_name = worker_sender_name();
-	layout->destination->must_exist = writer->spec.subscription_id != 0;
 	worker_commit(false);
+	MemoryContextSwitchTo(previous);
+	return layout;
+}
+
+void
+layout_prepare(Layout *layout)
+{
+	MemoryContext previous = MemoryContextSwitchTo(layout->destination->context);
 
 	CRASH_POINT("before_prepare");
-	layout->facts = bytes_copy(destination_prepare(layout->destination));
+	layout->facts = destination_prepare(layout->destination);
 	layout->facts_are_new = true;
 	CRASH_POINT("after_prepare");
+	MemoryContextSwitchTo(previous);
+}
+
+void
+writer_adopt(Writer *writer, Layout *layout)
+{
+	MemoryContext previous = MemoryContextSwitchTo(writer->context);
+
+	MemoryContextSetParent(layout->destination->context, writer->context);
+	layout->destination->must_exist = writer->spec.subscription_id != 0;
 	layout->is_staged = layout->destination->is_staged && !writer->spec.pending_stream;
 	layout->uses_stream =
 		layout->is_staged || writer->spec.pending_stream ||
 		(layout->destination->mode == WRITE_APPEND && !layout->destination->may_repeat_rows);
 
-	MemoryContextSwitchTo(writer->context);
 	writer->layouts = lappend(writer->layouts, layout);
 	writer->max_in_flight =
 		option_integer(layout->destination->options, "max_in_flight", DEFAULT_MAX_IN_FLIGHT);
 	MemoryContextSwitchTo(previous);
+}
+
+static Layout *
+add_layout(Writer *writer, Oid relation, Bytes description, Oid role)
+{
+	MemoryContext previous = MemoryContextSwitchTo(writer->context);
+	Layout *layout = layout_open(writer->spec.server_id, relation, description, role);
+
+	MemoryContextSwitchTo(previous);
+	layout->destination->must_exist = writer->spec.subscription_id != 0;
+	layout_prepare(layout);
+	writer_adopt(writer, layout);
 	return layout;
 }
 
@@ -125,7 +153,7 @@ writer_use(Writer *writer, Oid relation, Bytes description, Oid role)
 	stage_close(writer);
 	if (list_length(writer->layouts) >= LAYOUTS_KEPT)
 		drop_unused_layouts(writer);
-	writer->layout = open_layout(writer, relation, description, role);
+	writer->layout = add_layout(writer, relation, description, role);
 	return writer->layout->destination;
 }
 

@@ -32,6 +32,21 @@ typedef struct WriterSpec
 
 typedef struct Writer Writer;
 
+/* A table description in use with one role. */
+typedef struct Layout
+{
+	Bytes description;
+	Oid role;
+	Oid relation;
+	Connection *connection;
+	Destination *destination; /* its context holds this layout */
+	Bytes facts;
+	bool facts_are_new;
+	int batch_count; /* that still need it */
+	bool is_staged;
+	bool uses_stream; /* its rows go to known offsets */
+} Layout;
+
 /* A change, decoded. */
 typedef struct RowChange
 {
@@ -51,6 +66,14 @@ extern TimestampTz writer_destroy(Writer *writer);
  * table_apply_options().  One that is new to the writer is prepared, which calls the service.
  */
 extern Destination *writer_use(Writer *writer, Oid relation, Bytes description, Oid role);
+
+/*
+ * The same in steps, for whoever takes over a remote table and must look at it first.  The layout's
+ * memory is a child of the current context until a writer adopts it; writer_use() then finds it.
+ */
+extern Layout *layout_open(Oid server_id, Oid relation, Bytes description, Oid role);
+extern void layout_prepare(Layout *layout);
+extern void writer_adopt(Writer *writer, Layout *layout);
 
 /* What the layout in use was prepared with, and whether that has just happened. */
 extern bool writer_take_facts(Writer *writer, const Connection **connection, Bytes *facts);

@@ -350,6 +350,7 @@ destination_prepare(Destination *destination)
 	Bytes facts = destination->sink->prepare(
 		destination, option_bool(destination->options, "create_table", true));
 
+	destination->was_just_scanned = false;
 	MemoryContextSwitchTo(caller);
 	facts = bytes_copy(facts);
 	MemoryContextDelete(context);

@@ -66,6 +66,9 @@ typedef struct Destination
 	/* Sink.prepare must report a missing table, since a new one would lack the earlier rows. */
 	bool must_exist;
 
+	/* The next Sink.prepare may go by what a scan has just found, and need not ask again. */
+	bool was_just_scanned;
+
 	/* It serves a statement on a foreign table, which loses nothing by being refused. */
 	bool for_statement;
 
@@ -256,6 +259,9 @@ struct Sink
 	 * on failure.  Returns what Sink.learn needs to know, which is stored for later releases too.
 	 */
 	Bytes (*prepare)(Destination *destination, bool may_create);
+
+	/* May be NULL.  Starts the first call of a Sink.prepare that will follow a short scan. */
+	void (*begin_prepare)(Destination *destination);
 
 	/*
 	 * NULL unless the service keeps a list of each table's columns.  The names are UTF-8, as in

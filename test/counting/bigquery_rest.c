@@ -88,6 +88,17 @@ answer_look_up(json_t *body, json_t *reply)
 	json_object_update(reply, result);
 }
 
+/* jobs.query gives an empty result in its reply too. */
+static void
+answer_emptiness_check(json_t *body, json_t *reply)
+{
+	const char *query = json_string_value(json_object_get(body, "query"));
+
+	if (stocked_rows() == 0 && query != NULL && strstr(query, " LIMIT 1") != NULL)
+		json_object_update_new(reply, json_pack("{ss s{s[{ss ss}]}}", "totalRows", "0", "schema",
+												"fields", "name", "c0", "type", "INTEGER"));
+}
+
 /* One reply serves as a finished job and as its result, whose rows are left to the Read API. */
 static int
 serve_job(const Route *route, json_t *body, json_t **reply)
@@ -112,6 +123,7 @@ serve_job(const Route *route, json_t *body, json_t **reply)
 	if (json_is_true(json_object_get(jobs, id)))
 		json_object_set_new(*reply, "configuration", json_pack("{s:{}}", "load"));
 	answer_look_up(body, *reply);
+	answer_emptiness_check(body, *reply);
 	return 200;
 }
 

@@ -115,10 +115,14 @@ extern TableName bq_own_name(const Destination *destination);
 extern const char *bq_table_location(const RemoteTable *table);
 extern json_t *bq_new_table(TableName name, const char *label, json_t *fields);
 extern bool bq_fetch_named(const Destination *destination, TableName name, RemoteTable *table);
+extern void bq_read_table(json_t *resource, RemoteTable *table);
 extern bool bq_fetch_table(const Destination *destination, RemoteTable *table);
 extern bool bq_lists_name(const json_t *names, const char *name);
 extern bool bq_in_primary_key(const RemoteTable *table, const char *name);
 extern const char *bq_erased_field(const Destination *destination, const RemoteTable *table);
+
+/* As the last scan in this process found it.  False if that found none, or there was no scan. */
+extern bool bq_recall_table(const Destination *destination, RemoteTable *table);
 extern void bq_relax(Destination *destination);
 extern Bytes bq_prepare(Destination *destination, bool may_create);
 

@@ -9,6 +9,9 @@
 /* TABLESAMPLE takes whole blocks, of up to about 1 GB.  So many bytes are a few of them. */
 #define SAMPLE_BYTES 4e9
 
+/* So few rows come with the query's reply, which saves a read session. */
+#define SMALL_RESULT_ROWS 100
+
 /* What bq_find_table() has seen, by table_identity(). */
 static json_t *seen_tables;
 
@@ -71,19 +74,27 @@ table_identity(const Destination *destination)
 					bigquery->dataset != NULL ? bigquery->dataset : "", bq_source(destination));
 }
 
+bool
+bq_recall_table(const Destination *destination, RemoteTable *table)
+{
+	json_t *seen = json_object_get(seen_tables, table_identity(destination));
+
+	if (seen != NULL)
+		bq_read_table(json_own(json_incref(seen)), table);
+	return seen != NULL;
+}
+
 /* Only BigQuery can tell that gcsink created the table, and so has spelled all its keys. */
 RemoteTable
 bq_expected_table(const Destination *destination)
 {
-	json_t *seen = json_own(json_incref(json_object_get(seen_tables, table_identity(destination))));
-	RemoteTable table = {json_object_get(seen, "resource"),
-						 .primary_key = json_object_get(seen, "key")};
+	RemoteTable table;
 
-	if (seen != NULL)
-		table.columns = bq_record_from_json(json_object_get(table.resource, "schema"));
-	else
+	if (!bq_recall_table(destination, &table))
+	{
 		table = bq_assumed_table(destination);
-	table.mode = json_member_text(seen, "mode");
+		table.mode = NULL;
+	}
 	return table;
 }
 
@@ -106,12 +117,13 @@ bq_find_table(const Destination *destination)
 			bq_fetch_named(destination, bq_result_table(&probe, bq_run_statement(&probe)), &table);
 	}
 	if (!exists)
+	{
+		json_object_del(seen_tables, table_identity(destination));
 		destination_missing(destination);
+	}
 	if (seen_tables == NULL)
 		seen_tables = json_object();
-	bq_require(json_object_set_new(seen_tables, table_identity(destination),
-								   json_pack("{sO sO* ss*}", "resource", table.resource, "key",
-											 table.primary_key, "mode", table.mode)));
+	bq_require(json_object_set(seen_tables, table_identity(destination), table.resource));
 	return table;
 }
 
@@ -263,7 +275,7 @@ plan_rows(ScanPlan *plan, const RemoteTable *table, const ScanSpec *spec, bool m
 	if (is_random)
 		appendStringInfoString(sql, sample_clause(plan, table, spec->sample_rows));
 	end_query(plan, spec, sql, is_top ? spec->limit : spec->sample_rows);
-	plan->query.is_small = plan->lookup != NULL;
+	plan->query.is_small = plan->lookup != NULL || (is_top && spec->limit <= SMALL_RESULT_ROWS);
 	plan->query.is_trial = sorts_all || is_random;
 }
 

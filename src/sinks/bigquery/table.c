@@ -65,8 +65,8 @@ bq_table_location(const RemoteTable *table)
 	return json_member_text(table->resource, "location");
 }
 
-static void
-read_resource(json_t *resource, RemoteTable *table)
+void
+bq_read_table(json_t *resource, RemoteTable *table)
 {
 	const json_t *labels = json_object_get(resource, "labels");
 	const char *staleness = json_member_text(labels, STALENESS_LABEL);
@@ -90,7 +90,7 @@ bq_fetch_named(const Destination *destination, TableName name, RemoteTable *tabl
 	if (resource == NULL && status.code != STATUS_CODE_NOT_FOUND)
 		status_raise(&status, "look up BigQuery table \"%s\"", destination->address);
 	if (resource != NULL)
-		read_resource(resource, table);
+		bq_read_table(resource, table);
 	return resource != NULL;
 }
 
@@ -458,7 +458,7 @@ widen(const Destination *destination, RemoteTable *table, bool may_add, Status *
 		ereport(LOG, errmsg_plural("made %d column of BigQuery table \"%s\" NULLABLE",
 								   "made %d columns of BigQuery table \"%s\" NULLABLE", relaxed,
 								   relaxed, destination->address));
-	read_resource(patched, table);
+	bq_read_table(patched, table);
 	return true;
 }
 
@@ -493,12 +493,15 @@ lost_race(const Destination *destination, const RemoteTable *table)
 
 /* False if another attempt may succeed.  Raises if none will, or if this is the last. */
 static bool
-try_to_prepare(const Destination *destination, bool may_create, bool last, RemoteTable *table)
+try_to_prepare(const Destination *destination, bool may_create, int attempt, RemoteTable *table)
 {
 	const BigQuery *bigquery = destination->state;
+	bool last = attempt == MAX_ATTEMPTS;
 	bool may_add =
 		option_bool(destination->options, "add_columns", !bigquery->ignores_unknown_columns);
-	bool exists = bq_fetch_table(destination, table);
+	bool exists = attempt == 1 && destination->was_just_scanned
+					  ? bq_recall_table(destination, table)
+					  : bq_fetch_table(destination, table);
 	Status status;
 
 	if (exists && method_for(destination, table) == METHOD_UPSERT &&
@@ -519,7 +522,7 @@ try_to_prepare(const Destination *destination, bool may_create, bool last, Remot
 			status_raise(&status, "create BigQuery table \"%s\"", destination->address);
 		if (created == NULL)
 			return false;
-		read_resource(created, table);
+		bq_read_table(created, table);
 	}
 
 	/* Nothing is added to a table that will be refused anyway. */
@@ -538,8 +541,7 @@ try_to_prepare(const Destination *destination, bool may_create, bool last, Remot
 static void
 prepare_table(const Destination *destination, bool may_create, RemoteTable *table)
 {
-	for (int attempt = 1; !try_to_prepare(destination, may_create, attempt == MAX_ATTEMPTS, table);
-		 attempt++)
+	for (int attempt = 1; !try_to_prepare(destination, may_create, attempt, table); attempt++)
 		backoff_sleep(backoff_delay_ms(attempt - 1, FIRST_DELAY_MS, MAX_DELAY_MS));
 }
 

@@ -21,26 +21,49 @@ typedef Google__Bigtable__Admin__V2__ColumnFamily Family;
 typedef Google__Bigtable__Admin__V2__GcRule Rule;
 typedef Google__Bigtable__Admin__V2__ModifyColumnFamiliesRequest__Modification Modification;
 
-/* Each of the three calls replies with the table. */
-static Table *
-call_admin(const Bigtable *bigtable, const char *method, const char *parameter, const char *path,
-		   const ProtobufCMessage *request, Status *status)
+static UnaryCall
+begin_admin_call(const Bigtable *bigtable, const char *method, const char *parameter,
+				 const char *path, const ProtobufCMessage *request)
 {
-	return rpc_call(&bigtable->admin_endpoint, method,
-					psprintf("%s=%s", parameter, url_escape(path)), request,
-					&google__bigtable__admin__v2__table__descriptor, status);
+	return rpc_begin_call(&bigtable->admin_endpoint, method,
+						  psprintf("%s=%s", parameter, url_escape(path)), request);
 }
 
+/* Each of the three calls replies with the table. */
 static Table *
-get_table(const Bigtable *bigtable, Status *status)
+end_admin_call(UnaryCall call, Status *status)
+{
+	return rpc_end_call(&call, &google__bigtable__admin__v2__table__descriptor, status);
+}
+
+static UnaryCall
+ask_for_table(const Bigtable *bigtable)
 {
 	Google__Bigtable__Admin__V2__GetTableRequest request =
 		GOOGLE__BIGTABLE__ADMIN__V2__GET_TABLE_REQUEST__INIT;
 
 	request.name = bigtable->table_path;
 	request.view = GOOGLE__BIGTABLE__ADMIN__V2__TABLE__VIEW__SCHEMA_VIEW;
-	return call_admin(bigtable, BIGTABLE_ADMIN_METHOD("GetTable"), "name", request.name,
-					  &request.base, status);
+	return begin_admin_call(bigtable, BIGTABLE_ADMIN_METHOD("GetTable"), "name", request.name,
+							&request.base);
+}
+
+void
+bigtable_begin_prepare(Destination *destination)
+{
+	Bigtable *bigtable = destination->state;
+
+	bigtable->early_call = ask_for_table(bigtable);
+}
+
+static Table *
+get_table(Bigtable *bigtable, Status *status)
+{
+	UnaryCall call =
+		bigtable->early_call.attempt != NULL ? bigtable->early_call : ask_for_table(bigtable);
+
+	bigtable->early_call.attempt = NULL;
+	return end_admin_call(call, status);
 }
 
 bool
@@ -48,7 +71,8 @@ bigtable_table_is_missing(const Destination *destination)
 {
 	Status status;
 
-	return get_table(destination->state, &status) == NULL && status.code == STATUS_CODE_NOT_FOUND;
+	return end_admin_call(ask_for_table(destination->state), &status) == NULL &&
+		   status.code == STATUS_CODE_NOT_FOUND;
 }
 
 /* The names of the families that rows are written to. */
@@ -168,8 +192,9 @@ create_table(const Destination *destination, List *families, Status *status)
 	request.parent = bigtable->instance_path;
 	request.table_id = pstrdup(destination->table_name);
 	request.table = &table;
-	if (call_admin(bigtable, BIGTABLE_ADMIN_METHOD("CreateTable"), "parent", request.parent,
-				   &request.base, status) == NULL)
+	if (end_admin_call(begin_admin_call(bigtable, BIGTABLE_ADMIN_METHOD("CreateTable"), "parent",
+										request.parent, &request.base),
+					   status) == NULL)
 		return false;
 	ereport(NOTICE, errmsg("created Bigtable table \"%s\"", destination->table_name));
 	return true;
@@ -197,8 +222,9 @@ create_families(const Destination *destination, List *families, Status *status)
 		modification->create = new_family(bigtable);
 		request.modifications[request.n_modifications++] = modification;
 	}
-	if (call_admin(bigtable, BIGTABLE_ADMIN_METHOD("ModifyColumnFamilies"), "name", request.name,
-				   &request.base, status) == NULL)
+	if (end_admin_call(begin_admin_call(bigtable, BIGTABLE_ADMIN_METHOD("ModifyColumnFamilies"),
+										"name", request.name, &request.base),
+					   status) == NULL)
 		return false;
 	foreach (cell, families)
 		ereport(NOTICE, errmsg("created column family \"%s\" in Bigtable table \"%s\"",

@@ -209,6 +209,7 @@ const Sink bigtable_sink = {
 	.open = bigtable_open,
 	.why_unused = bigtable_why_unused,
 	.prepare = bigtable_prepare,
+	.begin_prepare = bigtable_begin_prepare,
 	.encode_key = bigtable_encode_key,
 	.encode_change = bigtable_encode_change,
 	.send = bigtable_send,

@@ -10,6 +10,7 @@
 #include "sinks/bigtable/coding.h"
 #include "sinks/bigtable/merge.h"
 #include "sinks/key_range.h"
+#include "transport/rpc.h"
 
 #define BIGTABLE_DATA_METHOD(name) "/google.bigtable.v2.Bigtable/" name
 #define BIGTABLE_ADMIN_METHOD(name) "/google.bigtable.admin.v2.BigtableTableAdmin/" name
@@ -97,6 +98,8 @@ typedef struct Bigtable
 
 	/* A row without cells does not exist, so one that has only NULLs gets this empty one. */
 	Cell marker;
+
+	UnaryCall early_call; /* for the next Sink.prepare */
 } Bigtable;
 
 /* For qsort() and bsearch(). */
@@ -111,6 +114,7 @@ bigtable_compare_cells(const void *a, const void *b)
 }
 
 /* admin.c */
+extern void bigtable_begin_prepare(Destination *destination);
 extern Bytes bigtable_prepare(Destination *destination, bool may_create);
 extern bool bigtable_table_is_missing(const Destination *destination);
 

@@ -190,6 +190,9 @@ datastore_prepare(Destination *destination, bool may_create)
 	StringInfoData request;
 	Status status;
 
+	if (destination->was_just_scanned)
+		return bytes_make("", 0);
+
 	/* An id that is hardly ever in use, so that the reply is small. */
 	initStringInfo(&path);
 	path_append(&path, (PathElement){datastore_own_level(store)->kind, .id = PG_INT64_MAX});
