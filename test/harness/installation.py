@@ -67,6 +67,12 @@ def sanitizer_variables():
         subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
+    # It starts the sanitizer before any other library can, as test/checks.mk explains.
+    starter = Path(os.environ["SANDBOX_DIR"]) / "start_sanitizer.so"
+    if not starter.exists():
+        flags = ["-fsanitize=address", "-fPIC", "-shared", "-Wl,-z,initfirst", "-x", "c"]
+        subprocess.run(["gcc", *flags, os.devnull, "-o", starter], check=True, umask=0o022)
+    libraries.append(str(starter))
     # PostgreSQL leaves its memory to the system at exit. A finding must look like a crash.
     return {
         "LD_PRELOAD": " ".join(libraries),
