@@ -1,6 +1,7 @@
 """Timing a run, and printing it beside its baseline."""
 
 import json
+import mmap
 import os
 import re
 import resource
@@ -9,6 +10,7 @@ import subprocess
 import threading
 import time
 import urllib.request
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,6 +80,20 @@ def measure(cluster, action):
     finally:
         done.set()
         watcher.join()
+
+
+@contextmanager
+def warm_memory(gigabytes):
+    """Keeps so much memory free but ready for use.
+
+    A virtual machine may give large free blocks back to its host, and is then several times slower
+    to use them. Only jobs that write gigabytes would pay for that. A page in use keeps its block.
+    """
+    size, step = max(gigabytes * 2**30, mmap.PAGESIZE), 2**20
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE) as memory:
+        for start in range(mmap.PAGESIZE, size, step):
+            memory.madvise(mmap.MADV_DONTNEED, start, step - mmap.PAGESIZE)
+        yield
 
 
 def check_arrivals(service, before, rows):

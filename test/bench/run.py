@@ -9,6 +9,7 @@ import importlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.measure import warm_memory
 from bench.shapes import SHAPES, Shape
 from harness.cluster import Cluster
 from harness.database import Database
@@ -35,18 +36,20 @@ def main():
     parser.add_argument("--rows", type=int, default=1_000_000, help="fewer for heavy shapes")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--shape", choices=SHAPES, default="main")
+    parser.add_argument("--warm", type=int, default=0, metavar="GB", help="memory to touch first")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(workloads):
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
 
     shape = SHAPES[arguments.shape]
     run = Run(shape, arguments.rows // shape.weight, arguments.repeats)
-    for name in arguments.workloads or usual:
-        db = Database.create(Cluster.of_sandbox(), name)
-        try:
-            workloads[name](db, run)
-        finally:
-            db.drop()
+    with warm_memory(arguments.warm):
+        for name in arguments.workloads or usual:
+            db = Database.create(Cluster.of_sandbox(), name)
+            try:
+                workloads[name](db, run)
+            finally:
+                db.drop()
 
 
 if __name__ == "__main__":

@@ -28,41 +28,61 @@ def create_foreign_tables(db, shape):
         )
 
 
-def huge_transactions(db, run):
-    """pg_recvlogical and a local table show how PostgreSQL itself takes the larger job."""
-    samples = defaultdict(list)
-    create_source(db, run.shape)
-    create_foreign_tables(db, run.shape)
-    for rows in run.rows, 10 * run.rows:
-        db.execute("TRUNCATE source")
+def decode_transaction(db, run, rows):
+    """Yields each contender's name and sample, once for each repeat."""
+    db.execute("TRUNCATE source")
+    for repeat in range(run.repeats):
+        db.execute(f"SELECT pg_create_logical_replication_slot('baseline{repeat}', 'pgoutput')")
         for name, contender in CONTENDERS.items():
-            subscribe(db, name, contender.create_server(db))
-        db.execute("SELECT pg_create_logical_replication_slot('baseline', 'pgoutput')")
-        end = write_backlog(db, run.shape, rows, rows)
+            subscribe(db, f"{name} {repeat}", contender.create_server(db))
+    end = write_backlog(db, run.shape, rows, rows)
+    for repeat in range(run.repeats):
         for name, contender in CONTENDERS.items():
-            sample = measure_delivery(
-                db.cluster, contender.service, rows, partial(deliver, db, name)
-            )
-            samples["CDC", name].append([sample])
-            db.execute("SELECT gcsink.drop_subscription(%s)", [name])
-        samples["CDC", "pg_recvlogical"].append([read_slot(db, "baseline", rows, end)])
-        wait_until(lambda: not db.value("SELECT bool_or(active) FROM pg_replication_slots"))
-        db.execute("SELECT pg_drop_replication_slot('baseline')")
+            action = partial(deliver, db, f"{name} {repeat}")
+            yield name, measure_delivery(db.cluster, contender.service, rows, action)
+            db.execute("SELECT gcsink.drop_subscription(%s)", [f"{name} {repeat}"])
+        yield "pg_recvlogical", read_slot(db, f"baseline{repeat}", rows, end)
+    wait_until(lambda: not db.value("SELECT bool_or(active) FROM pg_replication_slots"))
+    db.execute("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots")
 
-        db.execute("VACUUM FREEZE source")
-        for name, contender in CONTENDERS.items():
-            # The sender may have gone, and its start would weigh more on the small job.
-            db.execute(f'INSERT INTO "{name}" TABLE source LIMIT 1')
-            db.execute("CHECKPOINT")
-            insert = partial(db.execute, f'INSERT INTO "{name}" TABLE source')
-            sample = measure_delivery(db.cluster, contender.service, rows, insert)
-            samples["INSERT ... SELECT", name].append([sample])
-        db.execute("CREATE TABLE local (LIKE source); CHECKPOINT")
-        insert = partial(db.execute, "INSERT INTO local TABLE source")
-        samples["INSERT ... SELECT", "a local table"].append([measure(db.cluster, insert)])
-        db.execute("DROP TABLE local")
-    for (way, name), (small, large) in samples.items():
-        report_growth(f"One transaction by {way} to {name}", run.rows, small, large)
+
+def huge_cdc(db, run):
+    """pg_recvlogical shows how PostgreSQL itself takes the larger job."""
+    samples = defaultdict(lambda: ([], []))
+    create_source(db, run.shape)
+    for size, rows in enumerate([run.rows, 10 * run.rows]):
+        for name, sample in decode_transaction(db, run, rows):
+            samples[name][size].append(sample)
+    for name, (small, large) in samples.items():
+        report_growth(f"One transaction by CDC to {name}", run.rows, small, large)
+
+
+def huge_inserts(db, run):
+    """A local table shows the same."""
+    sources = {"small": run.rows, "large": 10 * run.rows}
+    for source, rows in sources.items():
+        db.execute(f"CREATE TABLE {source} ({run.shape.definition})")
+        db.execute(f"INSERT INTO {source} {run.shape.select(1, rows)}")
+        db.execute(f"VACUUM FREEZE {source}")
+    create_foreign_tables(db, run.shape)
+    db.execute('CREATE TABLE "a local table" (LIKE small)')
+
+    def measure_insert(name, source):
+        # The sender may have gone, and its start would weigh more on the small job.
+        db.execute(f'INSERT INTO "{name}" TABLE small LIMIT 1')
+
+        # Else the small job alone would find room in pages that an earlier one has left.
+        db.execute('TRUNCATE "a local table"')
+        db.execute("VACUUM gcsink.outbox")
+        db.execute("CHECKPOINT")
+        insert = partial(db.execute, f'INSERT INTO "{name}" TABLE {source}')
+        if name not in CONTENDERS:
+            return measure(db.cluster, insert)
+        return measure_delivery(db.cluster, CONTENDERS[name].service, sources[source], insert)
+
+    for name in [*CONTENDERS, "a local table"]:
+        pairs = [[measure_insert(name, source) for source in sources] for _ in range(run.repeats)]
+        report_growth(f"One INSERT ... SELECT to {name}", run.rows, *zip(*pairs, strict=True))
 
 
 def outbox_backlog(db, run):
@@ -97,4 +117,4 @@ def outbox_backlog(db, run):
     report_growth("Delivering them", run.rows // 10, *drained)
 
 
-ON_REQUEST = [huge_transactions, outbox_backlog]
+ON_REQUEST = [huge_cdc, huge_inserts, outbox_backlog]

@@ -2,7 +2,7 @@
 
 import json
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -86,27 +86,24 @@ def slow_replies(db, run):
 
 
 def slow_scans(db, run):
-    samples = {name: {} for name in KEYED}
-    slow_db = Database.create(db.cluster, "slow")
+    def scan_all(database, name):
+        if (count := scan(database, f'"{name}"')) != run.rows:
+            raise AssertionError(f"a scan of {name} gave {count} rows, not {run.rows}")
 
-    def scan_each(database, way):
-        def scan_all(name):
-            if (count := scan(database, f'"{name}"')) != run.rows:
-                raise AssertionError(f"a scan of {name} gave {count} rows, not {run.rows}")
-
-        with filled_tables(database, run):
-            for name in KEYED:
-                act = partial(scan_all, name)
-                samples[name][way] = [measure(db.cluster, act) for _ in range(run.repeats)]
-
-    try:
-        scan_each(db, "at once")
-        with other_endpoint(LATENCY_MS) as slowly, slowly():
-            scan_each(slow_db, f"after {LATENCY_MS} ms")
-    finally:
-        slow_db.drop()
-    for name in KEYED:
-        report(f"Scan of {name}", run.rows, 0.8, samples[name])
+    with ExitStack() as stack:
+        slow_db = Database.create(db.cluster, "slow")
+        stack.callback(slow_db.drop)
+        stack.enter_context(filled_tables(db, run))
+        slowly = stack.enter_context(other_endpoint(LATENCY_MS))
+        stack.enter_context(slowly())
+        stack.enter_context(filled_tables(slow_db, run))
+        ways = {"at once": db, f"after {LATENCY_MS} ms": slow_db}
+        for name in KEYED:
+            samples = {way: [] for way in ways}
+            for _ in range(run.repeats):
+                for way, database in ways.items():
+                    samples[way].append(measure(db.cluster, partial(scan_all, database, name)))
+            report(f"Scan of {name}", run.rows, 0.8, samples)
 
 
 def tls(db, run):
