@@ -143,4 +143,12 @@
 						DROP_RESTRICT, false)
 #endif
 
+#if PG_VERSION_NUM >= 180000
+#define vacuum_may_truncate(options) \
+	((options) != NULL && (options)->vacuum_truncate_set ? (options)->vacuum_truncate \
+														 : vacuum_truncate)
+#else
+#define vacuum_may_truncate(options) ((options) == NULL || (options)->vacuum_truncate)
+#endif
+
 #endif

@@ -1,6 +1,7 @@
 """Long Datastore scans, which read several ranges of keys at once."""
 
 import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -91,6 +92,14 @@ def test_a_long_gap_between_ids_is_cut_too(db, datastore, faults, columns, optio
     faults.add("sample_keys", paths=[[*parent, "t", rows - 10]])
     assert db.rows("SELECT id FROM t ORDER BY id") == [(n,) for n in range(1, rows + 1)]
     assert ranges(faults) > 2 + 3
+
+
+def test_no_cut_between_the_ids_of_wide_rows_is_empty(db, datastore, faults):
+    create_table(db, datastore)
+    fill(db, 100, "g, repeat('v', 200000)")
+    faults.add("sample_keys", paths=[["t", 75], ["t", 98]])
+    assert db.rows("SELECT count(DISTINCT id), count(v) FROM t") == [(100, 100)]
+    assert max(Counter(call["filter"] for call in faults.calls("RunQuery")).values()) < 10
 
 
 def test_many_ranges_take_two_connections(db, front, datastore, faults):

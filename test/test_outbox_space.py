@@ -3,6 +3,7 @@
 import pytest
 
 from harness import wait_until
+from harness.database import Database
 
 ROWS = 36
 LOAD = f"INSERT INTO t SELECT g, repeat('v', 1 << 20) FROM generate_series(1, {ROWS}) g"
@@ -51,7 +52,42 @@ def test_undelivered_writes_to_another_table_stay(db, bigtable):
     wait_until(lambda: len(bigtable.rows("other")) == 2)
 
 
-def test_a_reader_of_the_outbox_is_not_waited_for(db, bigtable):
-    db.connect().execute("BEGIN; TABLE gcsink.destinations")
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "BEGIN; TABLE gcsink.destinations",
+        "BEGIN; GRANT SELECT ON gcsink.outbox TO pg_monitor",
+        "ALTER TABLE gcsink.outbox SET (vacuum_truncate = false)",
+    ],
+)
+def test_chunks_are_deleted_if_something_is_in_the_way(db, statement):
+    db.connect().execute(statement)
     db.execute(LOAD)
     assert db.value("SELECT count(*) FROM gcsink.outbox") == 0 < db.value(SIZE)
+    assert db.rows("SELECT rows_sent, last_error FROM gcsink.destinations") == [(ROWS, None)]
+
+
+def test_a_prepared_transaction_keeps_its_writes(db, bigtable):
+    db.execute("BEGIN; INSERT INTO t VALUES (0, 'v'); PREPARE TRANSACTION 'in_outbox'")
+    db.execute(LOAD)
+    db.execute("COMMIT PREPARED 'in_outbox'")
+    db.execute("SELECT gcsink.wait_for_delivery()")
+    assert len(bigtable.rows("t")) == ROWS + 1
+
+
+@pytest.mark.parametrize("point", ["before_round_end", "after_round_end"])
+def test_a_crash_beside_the_truncation(new_cluster, bigquery, point):
+    cluster = new_cluster()
+    db = Database.create(cluster, "crashed")
+    db.execute(
+        f"CREATE FOREIGN TABLE t (id int, v text) SERVER {db.create_server(bigquery, 's')}"
+        " OPTIONS (write_mode 'append')"
+    )
+    halt = cluster.halt_at(point, "s")
+    db.execute(f"SET gcsink.synchronous_commit = off; {LOAD}")
+    wait_until(lambda: not halt.exists())
+    cluster.crash()
+    with cluster.connect("crashed") as session:
+        session.execute("SELECT gcsink.wait_for_delivery()")
+    rows = bigquery.query(f"SELECT id FROM `{bigquery.table_id('t')}` ORDER BY id")
+    assert [row["id"] for row in rows] == list(range(1, ROWS + 1))

@@ -10,6 +10,7 @@
 #include "access/xlog.h"
 #include "catalog/index.h"
 #include "commands/tablecmds.h"
+#include "commands/vacuum.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
@@ -19,6 +20,7 @@
 
 #include "compat.h"
 #include "crash_point.h"
+#include "delivery/attempt.h"
 #include "delivery/catalog.h"
 #include "fdw/outbox.h"
 
@@ -227,26 +229,58 @@ holds_only(int64 destination, const int64 *xids, int count)
 	return is_listed;
 }
 
-/*
- * The first look spares others, and standbys, a lock that is of no use.  Autovacuum locks the TOAST
- * table on its own.  Nothing is logged for logical decoding, as nothing was of the rows.
- */
+typedef struct Truncation
+{
+	Relation table;
+	int64 destination;
+	const int64 *xids;
+	int count;
+} Truncation;
+
+/* Autovacuum locks just the TOAST table, and a GRANT just the row in pg_class. */
+static bool
+try_to_lock_all(Relation table)
+{
+	List *relations =
+		list_concat(list_make2_oid(RelationGetRelid(table), table->rd_rel->reltoastrelid),
+					RelationGetIndexList(table));
+	ListCell *cell;
+
+	if (catalog_query("SELECT FROM pg_class WHERE oid = $1 FOR UPDATE SKIP LOCKED",
+					  PARAM_OID(RelationGetRelid(table)))
+			.count == 0)
+		return false;
+	foreach (cell, relations)
+	{
+		if (!ConditionalLockRelationOid(lfirst_oid(cell), AccessExclusiveLock))
+			return false;
+	}
+	return true;
+}
+
+/* Nothing is logged for logical decoding, as nothing was of the rows. */
+static void
+truncate_or_raise(void *argument)
+{
+	const Truncation *truncation = argument;
+
+	if (!try_to_lock_all(truncation->table) ||
+		!holds_only(truncation->destination, truncation->xids, truncation->count))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE), errmsg("the outbox is in use"));
+	truncate_unpublished(truncation->table);
+}
+
+/* The first look spares others, and standbys, a lock that is of no use. */
 bool
 outbox_try_truncate(int64 destination, const int64 *xids, int count)
 {
-	Relation table = open_outbox(AccessShareLock);
-	Oid toast = table->rd_rel->reltoastrelid;
-	bool has_table =
-		holds_only(destination, xids, count) && ConditionalLockRelation(table, AccessExclusiveLock);
-	bool truncates = has_table && holds_only(destination, xids, count) &&
-					 ConditionalLockRelationOid(toast, AccessExclusiveLock);
+	Truncation truncation = {open_outbox(AccessShareLock), destination, xids, count};
+	bool is_done = vacuum_may_truncate((StdRdOptions *) truncation.table->rd_options) &&
+				   holds_only(destination, xids, count) &&
+				   attempt(truncate_or_raise, &truncation) == NULL;
 
-	if (truncates)
-		truncate_unpublished(table);
-	else if (has_table)
-		UnlockRelation(table, AccessExclusiveLock);
-	table_close(table, NoLock);
-	return truncates;
+	table_close(truncation.table, NoLock);
+	return is_done;
 }
 
 bool

@@ -54,8 +54,9 @@ extern void outbox_delete(OutboxScan *scan);
 extern void outbox_end(OutboxScan *scan);
 
 /*
- * Empties the table if it has no chunks but the destination's of these transactions, and nobody is
- * using it.  Never waits.  Says whether it did; others are then shut out until the commit.
+ * For a worker.  Empties the table if it has no chunks but the destination's of these transactions,
+ * nobody is using it, and VACUUM could truncate it too.  If it says that it has, others wait for
+ * the commit.
  */
 extern bool outbox_try_truncate(int64 destination, const int64 *xids, int count);
 

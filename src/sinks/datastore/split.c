@@ -160,7 +160,7 @@ datastore_cuts_by_ids(Bytes page_start, Bytes page_end, Bytes end, int max_share
 	span = path_last(end).id - element.id;
 	if (page_span <= 0 || span / page_span < MIN_PAGES_TO_CUT)
 		return NIL;
-	shares = Min(span / page_span, max_shares - 1) + 1;
+	shares = Min(span / (page_span + 1) + 1, max_shares);
 	for (int i = 1; i < shares; i++)
 	{
 		StringInfoData path;
