@@ -180,30 +180,31 @@ def test_a_range_that_fails_or_hangs_ends_the_scan(db, table, faults):
     assert db.rows(rescanned) == [(500,), (501,)]
 
 
-def requests_for_first_rows(db, faults, clauses, answered):
-    """Of a scan with 81 ranges, if only so many of their calls are answered."""
-    cuts = [["t", n] for n in range(SERIAL_ROWS, ROWS, 10)]
+def cut_finely(faults, answered):
+    """Into 90 ranges, of whose calls only so many are answered."""
+    cuts = [["t", n] for n in range(SERIAL_ROWS, ROWS, 9)]
     faults.add("sample_keys", paths=cuts, batch=len(cuts))
     faults.add("hang", "RunQuery", target="/filtered", skip=answered)
-    query = f"SELECT * FROM (TABLE t OFFSET 0) s {clauses}"
-    (plan,) = db.value(f"EXPLAIN (ANALYZE, FORMAT JSON) {query}")
-    node = plan["Plan"]
-    while "Plans" in node:
-        (node,) = node["Plans"]
-    return node["Remote Requests"]
 
 
 def test_a_reader_that_stops_has_asked_for_few_rows(db, table, faults):
+    cut_finely(faults, answered=0)
+    query = "SELECT * FROM (TABLE t OFFSET 0) s LIMIT 1000"
+    (plan,) = db.value(f"EXPLAIN (ANALYZE, FORMAT JSON) {query}")
+    (scan,) = plan["Plan"]["Plans"]
     # Five pages, the sample, a page of the first range and one entity of each other.
-    assert requests_for_first_rows(db, faults, "LIMIT 1000", answered=0) == 5 + 1 + 81
+    assert scan["Remote Requests"] == 5 + 1 + 90
 
 
 def test_no_more_is_read_ahead_than_four_times_what_was_read(db, table, faults):
-    def rows_asked():
-        return sum(call["limit"] for call in faults.calls("RunQuery") if call["filter"])
-
-    requests_for_first_rows(db, faults, f"WHERE id > {SERIAL_ROWS} LIMIT 30", answered=81)
-    assert 0 < rows_asked() <= (4 + 1) * SERIAL_ROWS
+    cut_finely(faults, answered=90)
+    with db.connection.transaction():
+        db.execute(f"DECLARE scan CURSOR FOR SELECT id FROM t WHERE id + 0 > {SERIAL_ROWS}")
+        assert len(db.rows("FETCH 46 FROM scan")) == 46
+        # Its reply shows that the calls before it have arrived.
+        db.execute("SELECT FROM t WHERE id = 1")
+        limits = [call["limit"] for call in faults.calls("RunQuery") if call["filter"]]
+    assert 300 < sum(limits[90:]) <= 4 * (SERIAL_ROWS + 46)
 
 
 def test_pages_of_wide_rows_keep_within_the_budget(db, datastore, faults):

@@ -12,7 +12,8 @@ from subscribing import Subscription, each_service
 
 SOAK = pytest.mark.soak
 # AddressSanitizer holds back 256 MB of freed memory, and has its shadow besides.
-MEMORY_LIMIT_MB = 150 + (300 if os.getenv("SANDBOX_VARIANT") == "sanitizers" else 0)
+SANITIZER_MB = 300 if os.getenv("SANDBOX_VARIANT") == "sanitizers" else 0
+MEMORY_LIMIT_MB = 150
 MIGRATIONS = [
     "ALTER TABLE pgbench_accounts ADD note text DEFAULT 'none'",
     "VACUUM FULL pgbench_accounts",
@@ -26,7 +27,7 @@ def peak_megabytes(pid):
     """Of memory that is the process's own."""
     status = Path(f"/proc/{pid}/status").read_text()
     sizes = {name: int(size) for name, size in re.findall(r"(\w+):\s+(\d+) kB", status)}
-    return (sizes["VmHWM"] - sizes["RssShmem"] - sizes["RssFile"]) / 1024
+    return (sizes["VmHWM"] - sizes["RssShmem"] - sizes["RssFile"]) / 1024 - SANITIZER_MB
 
 
 def differences(subscription):
