@@ -286,11 +286,8 @@ put_in_key_order(Writer *writer, Change *change, const Record *record, Refusal *
 		writer->keys =
 			keys_create(writer->context, 4 * writer->last_entry_count + FIRST_ENTRY_CAPACITY, NULL);
 
-	/* It would grow only when nearly full, and then each deletion moves a long run of slots. */
-	if (unlikely(writer->keys->members > writer->keys->size / 2))
-		keys_grow(writer->keys, writer->keys->size * 2);
-
-	/* An earlier change of the key seldom alters this one, so encode while the slot is fetched. */
+	/* An earlier change of the key seldom alters this one, so encode it while the slot is fetched.
+	 */
 	prefetch_slot(writer->keys, hash);
 	if (!destination_encode_change(destination, change, &batch->encoded, refusal))
 		return false;
